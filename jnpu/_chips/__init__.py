@@ -1,0 +1,1 @@
+"""Chips as data: descriptors, their files, and the `Device` that adds a level and options."""

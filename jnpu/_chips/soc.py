@@ -1,0 +1,206 @@
+"""The chip descriptor. Its fields are the schema of the files in `socs/`; see docs/chips.md."""
+
+import dataclasses
+from typing import Annotated, Literal, NewType
+
+import jax
+
+Basis = Literal["measured", "documented", "assumed"]
+"""How a rule is known: from published device output, from vendor source or docs, or by our choice."""
+
+DtypeName = NewType("DtypeName", str)
+Count = Annotated[int, range(1, 2**31)]
+Threshold = Annotated[int, range(2**31)]  # 0 turns the rule off
+Step = Literal[1, 2, 4, 8, 16]
+Tile = tuple[Count, Count]
+Dtypes = tuple[DtypeName, ...]
+
+
+def weakest(*bases: Basis) -> Basis:
+    """A conclusion is known only as well as its least known premise."""
+    return max(bases, key=("measured", "documented", "assumed").index)
+
+
+@dataclasses.dataclass(frozen=True)
+class Formats:
+    bfloat16: bool
+    overflow: tuple[Literal["ieee", "saturate"], ...]
+    subnormals: Literal["kept", "flushed"]
+    sqrt_keeps_subnormals: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Cube:
+    step: Step
+    float32_step: Step
+    hf32_step: Step
+    hf32_bits: Annotated[int, range(23)]
+    hf32_ties: Literal["even", "away"]
+    float32_conv: bool
+    probed: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class MatmulRules:
+    tile: Tile
+    rotate_min_k: Threshold
+    rotate_chunk: Count
+    split_chunk: Threshold
+    split_tile: Tile
+    split_small_side: Threshold
+    split_small_min_k: Threshold
+    stream_min_k: Threshold
+    stream_k_per_core: Threshold
+    stream_float32_tile: Tile
+    float32_span: Threshold
+
+
+@dataclasses.dataclass(frozen=True)
+class VectorRules:
+    lanes: Literal[1, 2, 4, 8, 16, 32, 64, 128, 256]
+    tile: Count
+    softmax_short_row: Threshold
+    softmax_rows_per_core: Tile
+    norm_chain_max: Threshold
+    attention_block: Count
+    attention_spans: Count
+
+
+@dataclasses.dataclass(frozen=True)
+class Promotion:
+    int32_division: Literal["never", "pairs", "promoted"]
+    mixed_float_division: bool
+    strided_division: bool
+    scalar_rules: Literal["round", "widen"]
+    truncate_operator: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomRules:
+    stateless_ops: bool
+    torch: Literal["aligned", "hardware", "composed"]
+    normal_v2_align: Count
+    normal_v3_align: Count
+    uniform_align: Count
+    normal_v2_tile_align: Count
+    normal_v2_tile_rounding: Literal["up", "down"]
+
+
+@dataclasses.dataclass(frozen=True)
+class AiCoreDtypes:
+    """For each operator, the dtypes that run on the AI Core."""
+
+    add: Dtypes
+    sub: Dtypes
+    mul: Dtypes
+    real_div: Dtypes
+    floor_div: Dtypes
+    truncate_div: Dtypes
+    neg: Dtypes
+    abs: Dtypes
+    exp: Dtypes
+    sqrt: Dtypes
+    cos: Dtypes
+    log: Dtypes
+    rsqrt: Dtypes
+    erf: Dtypes
+    sin: Dtypes
+    reduce_mean: Dtypes
+    sigmoid: Dtypes
+    softmax: Dtypes
+    log_softmax: Dtypes
+    pow: Dtypes
+    tanh: Dtypes
+    gelu: Dtypes
+    layer_norm: Dtypes
+    relu: Dtypes
+    rms_norm: Dtypes
+    maximum: Dtypes
+    minimum: Dtypes
+    equal: Dtypes
+    not_equal: Dtypes
+    less: Dtypes
+    less_equal: Dtypes
+    greater_equal: Dtypes
+    greater: Dtypes
+    select: Dtypes
+    reduce_sum: Dtypes
+    reduce_max: Dtypes
+    argmax: Dtypes
+    cumsum: Dtypes
+    sort: Dtypes
+    topk: Dtypes
+    gather: Dtypes
+    gather_elements: Dtypes
+    scatter_add: Dtypes
+    matmul: Dtypes
+    batch_matmul: Dtypes
+    conv2d: Dtypes
+    other: Dtypes
+
+
+@dataclasses.dataclass(frozen=True)
+class AiCpuRules:
+    """What sends an op to the AI CPU although its dtype is on the AI Core's list."""
+
+    present: bool
+    casts: tuple[tuple[DtypeName, DtypeName], ...]
+    float64_casts_on_core: tuple[tuple[DtypeName, DtypeName], ...]
+    float8_casts: bool
+    sort_of_one: bool
+    sort_stable_ascending: bool
+    sort_above: Threshold
+    topk_above: Threshold
+    scatter_axes: Literal["any", "first or last", "last"]
+
+
+Race = Literal[
+    "index_add", "scatter_add", "embedding_backward", "rms_norm_backward", "conv_backward", "all_reduce"
+]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, repr=False)
+class Soc:
+    """One chip variant: immutable, hashable, and a pytree without leaves.
+
+    Get one from `jnpu.get_soc` or `jnpu.load_soc`. `assumed` lists the fields, such as
+    `"matmul.rotate_chunk"`, whose values are stand-ins for something unpublished.
+    """
+
+    name: str
+    family: str
+    description: str
+    real: bool
+    arch: Count
+    cube_cores: Count
+    vector_cores: Count
+    buffer_kib: Count
+    max_level: Literal[0, 1, 2, 3]
+    hccl_strict: bool
+    order_basis: Basis
+    level3_documented: tuple[Literal["matmul", "sum", "softmax", "rms_norm", "attention"], ...]
+    races: tuple[Race, ...]
+    assumed: tuple[str, ...]
+    formats: Formats
+    cube: Cube
+    matmul: MatmulRules
+    vector: VectorRules
+    promotion: Promotion
+    random: RandomRules
+    aicore: AiCoreDtypes
+    aicpu: AiCpuRules
+
+    def basis(self, *fields: str) -> Basis:
+        """How well a rule that reads these fields is known."""
+        guessed = any(field in self.assumed or field.partition(".")[0] in self.assumed for field in fields)
+        return "assumed" if guessed or not self.real else "documented"
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __str__(self) -> str:
+        return self.name if self.real else f"{self.name} (not a real chip)"
+
+    def __repr__(self) -> str:
+        return f"<Soc {self}: {self.cube_cores} cube and {self.vector_cores} vector cores>"

@@ -1,0 +1,61 @@
+"""Finds the user's own line in a traceback."""
+
+import functools
+import os
+import sys
+import sysconfig
+from typing import Any, NamedTuple
+
+_LIBRARIES = (
+    "jax",
+    "jaxlib",
+    "jnpu",
+    "chex",
+    "flax",
+    "equinox",
+    "optax",
+    "haiku",
+    "einops",
+    "torch",
+    "torchax",
+)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = (sysconfig.get_path("purelib") + os.sep, sysconfig.get_path("platlib") + os.sep)
+
+
+class Source(NamedTuple):
+    """A line of the user's code. Prints as `model.py:41 (attention)`."""
+
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file.removeprefix(os.getcwd() + os.sep)}:{self.line} ({self.function})"
+
+
+UNKNOWN = Source("<unknown>", 0, "?")
+
+
+def _inside(file: str, package: str) -> bool:
+    return any(
+        file.startswith(folder + os.sep) for folder in getattr(sys.modules.get(package), "__path__", ())
+    )
+
+
+@functools.cache
+def _is_library(file: str) -> bool:
+    # The models that ship in transformers are what its users call their model; its helpers are not.
+    if _inside(file, "transformers"):
+        return not _inside(file, "transformers.models")
+    standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and not file.startswith(_INSTALLED)
+    return standard or any(_inside(file, package) for package in _LIBRARIES)
+
+
+def user_line(traceback: Any) -> Source:
+    """The innermost frame that belongs to no library."""
+    codes, offsets = traceback.raw_frames() if traceback else ((), ())
+    for code, offset in zip(codes, offsets):
+        if not _is_library(code.co_filename):
+            return Source(code.co_filename, traceback.code_addr2line(code, offset), code.co_name)
+    return UNKNOWN
