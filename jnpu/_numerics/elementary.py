@@ -1,0 +1,247 @@
+"""Elementary functions of widened float32 values, in float64 operations that every host rounds alike.
+
+A host's own `exp` or `sin` changes with the JAX version and the instruction set. These use only
+add, multiply, divide and square root, and are accurate to about 2**-30 before the one rounding to
+float32. Every product that could be fused into an add goes through `times`.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._dtypes import F32, F64, I32, U64
+from .rounding import bits, choose, from_bits, pin, quotient
+
+_LN2 = 0.6931471805599453
+_SQRT_HALF = 0.7071067811865476
+_ALL_BUT_LAST_BIT = np.uint64(2**64 - 2)
+_EXPM1 = [1 / math.factorial(n + 1) for n in range(8)]
+_ATANH = [2 / (2 * n + 1) for n in range(8)]
+_ATAN = [(-1) ** n / (2 * n + 1) for n in range(11)]
+_SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)]
+_COSINE = [(-1) ** n / math.factorial(2 * n) for n in range(6)]
+
+
+def times(a: Any, b: Any) -> Array:
+    """A product with its last bit cleared: one cheap operation that no compiler can fuse across."""
+    return from_bits(lax.bitwise_and(bits(lax.mul(a, b)), _ALL_BUT_LAST_BIT), F64)
+
+
+def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+    """Horner's rule; the constant term comes first."""
+    total: Any = np.float64(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = lax.add(times(total, x), np.float64(coefficient))
+    return total
+
+
+def reciprocal(x: Array) -> Array:
+    return pin(lax.div(1.0, x))
+
+
+def sqrt(x: Array) -> Array:
+    return pin(lax.sqrt(x))
+
+
+def _nearest(x: Array) -> Array:
+    return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+
+
+def _exp_parts(x: Array) -> tuple[Array, Array]:
+    """`scale`, a power of two, and `excess`, such that `exp(x) = scale + excess`."""
+    x = choose(x < -200.0, -200.0, choose(x > 200.0, 200.0, x))  # Far past float32's range.
+    k = _nearest(x * (1 / _LN2))
+    r = x - times(k, _LN2)
+    # Adding 2**52 leaves the biased exponent in the low bits of the mantissa.
+    scale = from_bits(lax.shift_left(bits(k + (2.0**52 + 1023)), np.uint64(52)), F64)
+    return scale, times(scale, times(r, polynomial(r, _EXPM1)))
+
+
+def exp(x: Array) -> Array:
+    scale, excess = _exp_parts(x)
+    return scale + excess
+
+
+def exp2(x: Array) -> Array:
+    return exp(times(x, _LN2))
+
+
+def expm1(x: Array) -> Array:
+    scale, excess = _exp_parts(x)
+    return jnp.copysign(pin(scale - 1.0) + excess, x)
+
+
+def _log_ratio(s: Array) -> Array:
+    """`log((1 + s) / (1 - s))` for `|s| < 0.172`."""
+    return times(s, polynomial(times(s, s), _ATANH))
+
+
+def log_of_positive(x: Array) -> Array:
+    """`log` without its special cases."""
+    shifted = bits(x) + (np.float64(1).view(U64) - np.float64(_SQRT_HALF).view(U64))
+    exponent = lax.shift_right_logical(shifted, np.uint64(52))
+    mantissa = from_bits((shifted & np.uint64(2**52 - 1)) + np.float64(_SQRT_HALF).view(U64), F64)
+    power = from_bits(exponent | np.float64(2.0**52).view(U64), F64) - (2.0**52 + 1023)
+    return times(power, _LN2) + _log_ratio(pin((mantissa - 1.0) / (mantissa + 1.0)))
+
+
+def log(x: Array) -> Array:
+    special = choose(x == 0, -np.inf, choose(x < 0, np.nan, x))
+    return choose((x > 0) & (x < np.inf), log_of_positive(x), special)
+
+
+def log2(x: Array) -> Array:
+    return times(log(x), 1 / _LN2)
+
+
+def log1p(x: Array) -> Array:
+    return choose(lax.abs(x) < 0.25, _log_ratio(pin(x / (x + 2.0))), log(pin(x + 1.0)))
+
+
+def logistic(x: Array) -> Array:
+    return reciprocal(pin(exp(-x)) + 1.0)
+
+
+def tanh(x: Array) -> Array:
+    grown = expm1(times(lax.abs(x), 2.0))
+    return jnp.copysign(pin(grown / (grown + 2.0)), x)
+
+
+def sinh(x: Array) -> Array:
+    grown = expm1(lax.abs(x))
+    return jnp.copysign(times(grown + pin(grown / (grown + 1.0)), 0.5), x)
+
+
+def cosh(x: Array) -> Array:
+    grown = exp(lax.abs(x))
+    return times(grown + reciprocal(grown), 0.5)
+
+
+def asinh(x: Array) -> Array:
+    square = times(x, x)
+    y = log1p(lax.abs(x) + quotient(square, sqrt(square + 1.0) + 1.0))
+    return choose(lax.abs(x) == np.inf, x, jnp.copysign(y, x))
+
+
+def acosh(x: Array) -> Array:
+    excess = pin(x - 1.0)
+    return choose(x < 1, np.nan, log1p(excess + sqrt(times(excess, x + 1.0))))
+
+
+def atanh(x: Array) -> Array:
+    size = lax.abs(x)
+    y = times(log1p(quotient(size + size, 1.0 - size)), 0.5)
+    return choose(size > 1, np.nan, jnp.copysign(y, x))
+
+
+def rsqrt(x: Array) -> Array:
+    return reciprocal(sqrt(x))
+
+
+def cbrt(x: Array) -> Array:
+    root = jnp.copysign(exp(times(log(lax.abs(x)), 1 / 3)), x)
+    return choose(x == 0, x, root)
+
+
+def power(x: Array, y: Array) -> Array:
+    """C's `pow`."""
+    size = lax.abs(x)
+    magnitude = choose((size == 1) & (y == y), 1.0, exp(times(y, log(size))))
+    whole = lax.floor(y) == y
+    odd = whole & (lax.floor(y * 0.5) != y * 0.5)
+    signed = choose(odd & jnp.signbit(x), -magnitude, magnitude)
+    return choose((y == 0) | (x == 1), 1.0, choose((x < 0) & (size < np.inf) & ~whole, np.nan, signed))
+
+
+def atan2(y: Array, x: Array) -> Array:
+    height, width = lax.abs(y), lax.abs(x)
+    steep = height > width
+    ratio = quotient(choose(steep, width, height), choose(steep, height, width))
+    ratio = choose(height == width, choose(height == 0, 0.0, jnp.ones_like(ratio)), ratio)
+    far = ratio > 0.4142135623730951  # tan(pi / 8)
+    t = choose(far, pin((ratio - 1.0) / (ratio + 1.0)), ratio)
+    angle = times(t, polynomial(times(t, t), _ATAN))
+    angle = choose(far, angle + math.pi / 4, angle)
+    angle = choose(steep, math.pi / 2 - angle, angle)
+    return jnp.copysign(choose(jnp.signbit(x), math.pi - angle, angle), y)
+
+
+def atan(x: Array) -> Array:
+    return atan2(x, jnp.ones_like(x))
+
+
+def _other_leg(x: Array) -> Array:
+    return sqrt(1.0 - times(x, x))
+
+
+def asin(x: Array) -> Array:
+    return atan2(x, _other_leg(x))
+
+
+def acos(x: Array) -> Array:
+    return atan2(_other_leg(x), x)
+
+
+@functools.cache
+def _quarter_turns_table() -> np.ndarray:
+    """For each float32 exponent, (one ulp x 2/pi) modulo 4, in pieces whose products with 24 bits are exact."""
+    one = 1 << 400
+
+    def arccot(n: int) -> int:
+        return sum((-1) ** i * (one // n ** (2 * i + 1) // (2 * i + 1)) for i in range(100))
+
+    two_over_pi = 2 * one * one // (16 * arccot(5) - 4 * arccot(239))  # Machin's formula
+    fixed = [(two_over_pi << exponent >> (550 - 109)) % (4 << 109) for exponent in range(256)]
+    pieces = [(c >> 82, (c >> 53) % 2**29, c % 2**53) for c in fixed]
+    return (np.array(pieces, F64) * [2.0**-27, 2.0**-56, 2.0**-109]).T
+
+
+def _reduce(x: Array) -> tuple[Array, Array]:
+    """`x` as a count of quarter turns and a remainder within pi/4, for any float32 (Payne and Hanek)."""
+    pattern = bits(x.astype(F32))
+    mantissa = jnp.copysign(((pattern & 0x7F_FFFF) | 0x80_0000).astype(I32).astype(F64), x)
+    exponent = ((pattern >> 23) & 0xFF).astype(I32)
+    high, middle, low = (
+        pin(mantissa * jnp.take(row, exponent, mode="clip")) for row in _quarter_turns_table()
+    )
+    turns = _nearest(high + middle)
+    remainder = times(pin(pin(high - turns) + middle) + low, math.pi / 2)
+    small = lax.abs(x) < 0.75
+    return choose(small, 0.0, turns), choose(small, x, choose(lax.is_finite(x), remainder, x - x))
+
+
+def _sine_and_cosine(turns: Array, remainder: Array) -> tuple[Array, Array]:
+    square = times(remainder, remainder)
+    sine, cosine = times(remainder, polynomial(square, _SINE)), polynomial(square, _COSINE)
+    quadrant = bits(turns + 1.5 * 2.0**52)
+    swap = (quadrant & 1) == 1
+
+    def signed(value: Array, quadrant: Array) -> Array:
+        return from_bits(bits(value) ^ lax.shift_left(quadrant & 2, np.uint64(62)), F64)
+
+    return signed(choose(swap, cosine, sine), quadrant), signed(choose(swap, sine, cosine), quadrant + 1)
+
+
+def sin_cos_within_a_turn(x: Array) -> tuple[Array, Array]:
+    """Sine and cosine for `0 <= x < 7`, where the reduction needs no table."""
+    turns = _nearest(x * (2 / math.pi))
+    return _sine_and_cosine(
+        turns, pin(x - times(turns, 1.5707963109016418)) - times(turns, 1.5893254773528196e-08)
+    )
+
+
+def sin(x: Array) -> Array:
+    return _sine_and_cosine(*_reduce(x))[0]
+
+
+def cos(x: Array) -> Array:
+    return _sine_and_cosine(*_reduce(x))[1]
+
+
+def tan(x: Array) -> Array:
+    return quotient(*_sine_and_cosine(*_reduce(x)))

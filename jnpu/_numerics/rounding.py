@@ -1,0 +1,155 @@
+"""Rounding, subnormals, saturation and NaN: the one place where each is decided.
+
+Hosts differ in whether they flush subnormals, fuse a multiply with an add, or skip a round trip
+through a narrow type. So subnormals cross between formats as integers, and every rounded result
+passes through a select, which no compiler moves arithmetic across.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._dtypes import BF16, F16, F32, F64, I32, U16, U32, U64, is_float
+
+TINY = 2.0**-126
+"""The smallest normal float32 and bfloat16."""
+
+_SIGN, _MAGNITUDE, _EXPONENT = np.uint32(0x8000_0000), np.uint32(0x7FFF_FFFF), np.uint32(0x7F80_0000)
+_QUIET_NAN = {F16: 0x7E00, BF16: 0x7FC0, F32: 0x7FC0_0000}
+_INFINITY = {F16: 0x7C00, BF16: 0x7F80, F32: 0x7F80_0000}
+
+
+class Mode(NamedTuple):
+    """How an engine treats the two ends of the float range."""
+
+    flush: bool = False
+    saturate: bool = False
+
+
+def bits(x: Array) -> Array:
+    return lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
+
+
+def from_bits(pattern: Array, dtype: Any) -> Array:
+    return lax.bitcast_convert_type(pattern, dtype)
+
+
+def choose(condition: Array, if_true: Any, if_false: Array) -> Array:
+    """`jnp.where` for equal shapes, or a number as `if_true`, at a fraction of its tracing cost."""
+    if not isinstance(if_true, Array):
+        if_true = lax.full(if_false.shape, if_true, if_false.dtype)
+    return lax.select(condition, if_true, if_false)
+
+
+def is_zero(x: Array) -> Array:
+    """`x == 0`, which a flushing host would also say of a subnormal."""
+    return bits(x) << 1 == 0 if is_float(x.dtype) else x == 0
+
+
+def pin(x: Array) -> Array:
+    """Makes NaN canonical, and stops the compiler from merging `x`'s rounding into its consumer."""
+    return choose(lax.ne(x, x), np.nan, x)
+
+
+def quotient(a: Array, b: Array) -> Array:
+    """A true division: a divisor that depends on the dividend cannot become a reciprocal."""
+    return pin(lax.div(a, choose(lax.ne(a, a), a, b)))
+
+
+def flush(x: Array) -> Array:
+    """Replaces float32 subnormals with a zero of the same sign."""
+    pattern = bits(x)
+    return from_bits(choose(lax.eq(pattern & _EXPONENT, np.uint32(0)), pattern & _SIGN, pattern), F32)
+
+
+def to_float32(x: Array) -> Array:
+    """Widens a narrower float exactly."""
+    if x.dtype == BF16:
+        return from_bits(lax.shift_left(bits(x).astype(U32), np.uint32(16)), F32)
+    return x.astype(F32)
+
+
+def widen_flushed(x: Array) -> Array:
+    """A reduction's operand: float32, with subnormals counted as zero."""
+    return to_float32(x) if x.dtype == F16 else flush(to_float32(x))
+
+
+def narrow(x: Array, dtype: np.dtype, saturate: bool = False) -> Array:
+    """Rounds float32 to `dtype`, ties to even.
+
+    Saturation turns an infinite result into the largest finite value, and NaN into 0.
+    """
+    if dtype == F32 and not saturate:
+        return pin(x)
+    if dtype == BF16:
+        pattern = lax.shift_right_logical(_add_half(bits(x), dropped=16, ties="even"), np.uint32(16)).astype(
+            U16
+        )
+    else:
+        pattern = bits(x.astype(dtype))
+    if saturate:
+        word = pattern.dtype.type
+        infinite = lax.eq(pattern & word(np.iinfo(word).max >> 1), word(_INFINITY[dtype]))
+        pattern = choose(infinite, pattern - word(1), pattern)
+    return from_bits(choose(lax.ne(x, x), 0 if saturate else _QUIET_NAN[dtype], pattern), dtype)
+
+
+def _add_half(pattern: Array, dropped: int, ties: str) -> Array:
+    """Adds what makes cutting off the low `dropped` bits round to nearest."""
+    half = 1 << (dropped - 1)
+    if ties == "away":
+        return pattern + np.uint32(half)
+    return (
+        pattern + np.uint32(half - 1) + (lax.shift_right_logical(pattern, np.uint32(dropped)) & np.uint32(1))
+    )
+
+
+def round_hf32(x: Array, mantissa_bits: int, ties: str) -> Array:
+    """Rounds float32 to HF32, which keeps the exponent and `mantissa_bits` of the mantissa."""
+    dropped = 23 - mantissa_bits
+    kept = np.uint32(0xFFFF_FFFF >> dropped << dropped)
+    return choose(lax.ne(x, x), np.nan, from_bits(_add_half(bits(x), dropped, ties) & kept, F32))
+
+
+def to_float64(x: Array, flushing: bool = False) -> Array:
+    """Widens a float exactly, or with float32 subnormals counted as zero."""
+    if flushing or x.dtype == F16:
+        return widen_flushed(x).astype(F64)
+    single = to_float32(x)
+    pattern = bits(single)
+    count = from_bits(pattern & _MAGNITUDE, I32)
+    signed_unit = from_bits((pattern & _SIGN) | np.float32(1).view(U32), F32).astype(F64) * 2.0**-149
+    return choose(lax.lt(count, np.int32(1 << 23)), count.astype(F64) * signed_unit, single.astype(F64))
+
+
+def round_float64(x: Array, flushing: bool = False) -> Array:
+    """Rounds float64 to float32. Flushing zeroes whatever is below `TINY` before it is rounded."""
+    single, magnitude = x.astype(F32), lax.abs(x)
+    small = bits(single) & _SIGN
+    if not flushing:
+        # Adding 2**-97 leaves units of 2**-149, rounded to even, in the low bits of the mantissa.
+        small = small | bits(magnitude + 2.0**-97).astype(U32)
+    return choose(lax.lt(magnitude, np.float64(TINY)), from_bits(small, F32), single)
+
+
+def round_sum(x: Array) -> Array:
+    """Rounds a float32 or float64 partial sum to float32, with +0 for anything below `TINY`."""
+    return choose(lax.lt(lax.abs(x), x.dtype.type(TINY)), 0, x.astype(F32))
+
+
+def round_to_odd(x: Array, error: Array) -> Array:
+    """Marks float64 `x` as inexact, so that narrowing it rounds as `x + error` would."""
+    pattern = bits(x)
+    inexact = (error != 0) & lax.is_finite(x)
+    toward_zero = pattern - (inexact & (jnp.signbit(error) != jnp.signbit(x))).astype(U64)
+    return from_bits(toward_zero | inexact.astype(U64), F64)
+
+
+def fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
+    """`a * b + c` for widened float32 values, ready to be rounded to float32 once."""
+    product = pin(a * b)
+    total = pin(product + c)
+    from_c = pin(total - product)
+    return round_to_odd(total, pin(product - pin(total - from_c)) + pin(c - from_c))
