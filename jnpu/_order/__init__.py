@@ -1,0 +1,1 @@
+"""Orders of addition, and the executor that follows them."""

@@ -1,0 +1,1 @@
+"""The planner: pure Python from (op, shapes, dtypes, device) to engine, dtypes and orders."""
