@@ -1,0 +1,1 @@
+"""Tracing and traversing jaxprs. Callers supply the rules."""

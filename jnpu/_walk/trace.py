@@ -1,0 +1,75 @@
+"""Traces a function of any pytrees: array leaves are traced, and all other leaves stay static."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .._errors import ArgumentError
+from .frames import Frame
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+
+def _identity(leaf: Any) -> Any:
+    """What makes two static leaves the same: 1, 1.0 and True are not, nor are 0.0 and -0.0."""
+    try:
+        return type(leaf), repr(leaf) if isinstance(leaf, float | np.floating) else (hash(leaf), leaf)
+    except TypeError:
+        return object()  # It may have been changed in place, so it matches nothing.
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Skeleton:
+    """A pytree without its arrays. Hashable, so it can key a cache or leave a `jit`."""
+
+    treedef: Any
+    identities: tuple[Any, ...]
+    leaves: tuple[Any, ...] = dataclasses.field(compare=False)
+
+    def fill(self, arrays: Sequence[Any]) -> Any:
+        remaining = iter(arrays)
+        return self.treedef.unflatten([next(remaining) if leaf is None else leaf for leaf in self.leaves])
+
+
+def split(tree: Any) -> tuple[Skeleton, list[Any]]:
+    leaves, treedef = jax.tree.flatten(tree)
+    static = tuple(None if is_array(leaf) else leaf for leaf in leaves)
+    identities = tuple(None if leaf is None else _identity(leaf) for leaf in static)
+    return Skeleton(treedef, identities, static), [leaf for leaf in leaves if is_array(leaf)]
+
+
+def split_call(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Skeleton, list[Any]]:
+    """`fn` is split too: a module's weights are arrays like any other."""
+    if not callable(fn):
+        raise ArgumentError(f"Expected a function, got {type(fn).__name__}.")
+    return split((fn, tuple(args), kwargs))
+
+
+class Traced(NamedTuple):
+    frame: Frame
+    outputs: Skeleton
+
+
+def trace(call: Skeleton, arrays: Sequence[Any]) -> Traced:
+    """Traces the call that `split_call` took apart. `arrays` need only shapes and dtypes."""
+    skeletons = []
+
+    def flat(*arrays: Any) -> list[Any]:
+        fn, args, kwargs = call.fill(arrays)
+        skeleton, outputs = split(fn(*args, **kwargs))
+        skeletons.append(skeleton)
+        return outputs
+
+    # As abstract values, 64-bit arrays are not narrowed.
+    avals = [
+        jax.typeof(x) if isinstance(x, jax.Array) else jax.core.ShapedArray(x.shape, x.dtype) for x in arrays
+    ]
+    return Traced(Frame(jax.make_jaxpr(flat)(*avals)), skeletons[0])

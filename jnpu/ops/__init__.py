@@ -1,0 +1,36 @@
+"""Ops that compute as a chip does. Each takes its `Device` as the keyword `device`.
+
+They work eagerly and under `jit`, `vmap`, `grad` and `scan`. `vmap` of an op is many separate
+launches, so the mapped size cannot change the order of additions.
+"""
+
+from ._arithmetic import add, div, mul, real_div, sub
+from ._attention import attention
+from ._collectives import all_reduce, reduce_scatter
+from ._conv import conv2d
+from ._matmul import matmul
+from ._reduce import cumsum, mean, sum
+from ._rowwise import layer_norm, log_softmax, rms_norm, softmax
+from ._scatter import index_add, scatter_add
+
+__all__ = [
+    "add",
+    "all_reduce",
+    "attention",
+    "conv2d",
+    "cumsum",
+    "div",
+    "index_add",
+    "layer_norm",
+    "log_softmax",
+    "matmul",
+    "mean",
+    "mul",
+    "real_div",
+    "reduce_scatter",
+    "rms_norm",
+    "scatter_add",
+    "softmax",
+    "sub",
+    "sum",
+]
