@@ -22,7 +22,9 @@ def bits(x):
 
 def assert_same_bits(actual, expected):
     chex.assert_trees_all_equal_shapes(actual, expected)
-    assert [np.asarray(x).dtype for x in jax.tree.leaves(actual)] == [np.asarray(x).dtype for x in jax.tree.leaves(expected)]
+    assert [np.asarray(x).dtype for x in jax.tree.leaves(actual)] == [
+        np.asarray(x).dtype for x in jax.tree.leaves(expected)
+    ]
     chex.assert_trees_all_equal(jax.tree.map(bits, actual), jax.tree.map(bits, expected))
 
 

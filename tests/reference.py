@@ -78,7 +78,9 @@ def in_order(terms, order, key=None, dtype=F32, initial=None):
         for inner_begin in range(0, len(piece), inner):
             part = piece[inner_begin : inner_begin + inner]
             if order.start:
-                part = part + [np.zeros_like(part[0])] * (-len(part) % (order.step if initial is None else min(16, 4 * order.step)))
+                part = part + [np.zeros_like(part[0])] * (
+                    -len(part) % (order.step if initial is None else min(16, 4 * order.step))
+                )
                 part = part[order.start % len(part) :] + part[: order.start % len(part)]
             lanes = [part[lane :: order.lanes] for lane in range(min(order.lanes, len(part)))]
             if initial is not None or order.step > 1:

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._compat import as_one_kernel, materialize
 from .._dtypes import BF16, F32, F64, I32
 from .._numerics.rounding import bits, choose, from_bits, widen_flushed
 from .execute import Load, add, pad_axis, split_axis, wide_step
+from .hints import as_one_kernel, materialize
 from .order import Order, Schedule, cdiv, round_up
 
 _WINDOW = 16
@@ -36,6 +36,7 @@ class _Block(NamedTuple):
 class _Problem(NamedTuple):
     """The static description of `a[batch, M, K] @ b[batch, K, N]`, with flattened batch axes."""
 
+    batch: tuple[int, ...]
     a_batch: tuple[int, ...]
     b_batch: tuple[int, ...]
     shape: tuple[int, int, int]  # matrices, M, N
@@ -77,10 +78,12 @@ def contract(
     if transposed and rows > _FEW_ROWS:
         b, transposed = b.mT, False
 
-    problem = _Problem(a.shape[:kept], b.shape[:kept], (math.prod(batch), rows, columns), transposed, load)
+    problem = _Problem(
+        batch, a.shape[:kept], b.shape[:kept], (math.prod(batch), rows, columns), transposed, load
+    )
     bias = jnp.broadcast_to(bias, (*batch, *bias.shape[kept:-1], columns)).reshape(-1, 1, columns)
     operands = load(a).reshape(-1, rows, depth), b.reshape(-1, *b.shape[-2:]), bias
-    free = _free_block(problem, batch)
+    free = _free_block(problem)
     tile = _Block(
         1, free.rows if rows_are_free else min(rows, schedule.tile[0]), min(columns, schedule.tile[1])
     )
@@ -105,14 +108,14 @@ def _even(size: int, most: int) -> int:
     return cdiv(size, cdiv(size, most))
 
 
-def _free_block(problem: _Problem, batch: tuple[int, ...]) -> _Block:
+def _free_block(problem: _Problem) -> _Block:
     """The fastest block, for outputs that all take one order."""
     matrices, rows, columns = problem.shape
     rows = _even(rows, _BLOCK_ROWS)
     narrow = _INTERLEAVED_COLUMNS if problem.transposed else _FEW_ROWS_COLUMNS
     widest = narrow if rows <= _FEW_ROWS else _BLOCK_OUTPUTS // rows
     columns = min(columns, round_up(_even(columns, widest), _STRIP))
-    together = problem.a_batch == problem.b_batch == batch and rows > _FEW_ROWS
+    together = problem.a_batch == problem.b_batch == problem.batch and rows > _FEW_ROWS
     return _Block(
         _even(matrices, max(1, _BLOCK_OUTPUTS // 4 // (rows * columns))) if together else 1, rows, columns
     )
@@ -162,9 +165,8 @@ def _at(table: Array, index: Array) -> Array:
     return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
 
 
-def _own_matrix(matrix: Array, own: tuple[int, ...], other: tuple[int, ...]) -> Array:
+def _own_matrix(matrix: Array, own: tuple[int, ...], batch: tuple[int, ...]) -> Array:
     """The index of an operand's matrix, given the index of the output's."""
-    batch = np.broadcast_shapes(own, other)
     if own == batch:
         return matrix
     index, stride = lax.full((), 0, I32), 1
@@ -225,8 +227,8 @@ def _block(
     width = _window(order)
     spans = [span for span in (order.span, order.inner_span) if span and span < depth]
     ragged = any(length % width for length in (depth, *spans))
-    a_corner = [_own_matrix(matrix, problem.a_batch, problem.b_batch), row, 0]
-    b_corner = [_own_matrix(matrix, problem.b_batch, problem.a_batch), 0, column]
+    a_corner = [_own_matrix(matrix, problem.a_batch, problem.batch), row, 0]
+    b_corner = [_own_matrix(matrix, problem.b_batch, problem.batch), 0, column]
     b_sizes = (block.matrices, width, block.columns)
     strip = min(_STRIP, block.columns)
     shape = (block.matrices, cdiv(block.columns, strip), block.rows, strip)

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._compat import as_one_kernel, materialize
 from .._dtypes import F32, F64
 from .._numerics.philox import arrival_order
 from .._numerics.rounding import narrow, round_sum, to_float32
+from .hints import as_one_kernel, materialize
 from .order import Order, cdiv, power_of_two_at_least, round_up
 
 Add = Callable[[Array, Array], Array]

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._compat import materialize
 from .._numerics.rounding import round_sum
 from .execute import add, pad_axis, split_axis
+from .hints import materialize
 
 _RADIX = 8
 

@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._compat import as_one_kernel
 from .._dtypes import I32, is_float
 from .._numerics.elementwise import apply
 from .._numerics.philox import arrival_order
 from .._numerics.rounding import Mode, to_float32
 from .execute import add, load_term
+from .hints import as_one_kernel
 
 
 def accumulate(x: Array, index: Array, updates: Array, key: Array | None, combine: str = "add") -> Array:

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._compat import as_one_kernel
 from .._dtypes import F32, F64
 from .._errors import ArgumentError
 from .._numerics.rounding import round_sum
 from .execute import by_pairs, wide_step
+from .hints import as_one_kernel
 from .order import Order, power_of_two_at_least
 
 _PRINTED_CHARACTERS = 600

@@ -28,6 +28,7 @@ class Frame:
     """
 
     def __init__(self, program: Any, caller: Node | None = None, arguments: Sequence[Any] = ()) -> None:
+        self.program = program
         self.jaxpr = getattr(program, "jaxpr", program)
         self.consts = list(getattr(program, "consts", ()))
         self.caller = caller

@@ -92,25 +92,26 @@ def ramp(frame: Frame, atom: Any) -> Ramp | None:
         return found._replace(axis=node.params["broadcast_dimensions"][found.axis])
     if node.name == "transpose":
         return found._replace(axis=node.params["permutation"].index(found.axis))
-    if (
-        [before[i] for i in _long_axes(before)] != [after[i] for i in _long_axes(after)]
-        or (node.params.get("dimensions")
-        and node.name == "reshape")
+    if [before[i] for i in _long_axes(before)] != [after[i] for i in _long_axes(after)] or (
+        node.params.get("dimensions") and node.name == "reshape"
     ):
         return None
     return found._replace(axis=_long_axes(after)[_long_axes(before).index(found.axis)])
 
 
+def index_parts(node: Node) -> Node | None:
+    """The node that joins the coordinates of a gather's or a scatter's indices, one operand for each."""
+    maker, shape = _origin(*_operand(node, 1))[0], node.inputs[1].shape
+    joins = maker and maker.name == "concatenate" and maker.params["dimension"] == len(shape) - 1
+    return maker if maker and joins and len(maker.inputs) == shape[-1] else None
+
+
 def columns(node: Node) -> list[Ramp | None]:
     """What is known of each coordinate in the indices of a gather or a scatter."""
-    frame, atom = _operand(node, 1)
-    maker, _ = _origin(frame, atom)
-    shape = node.inputs[1].shape
-    if maker and maker.name == "concatenate" and maker.params["dimension"] == len(shape) - 1:
-        parts = [_operand(maker, i) for i in range(len(maker.inputs))]
-        if len(parts) == shape[-1]:
-            return [ramp(*part) for part in parts]
-    return [ramp(frame, atom)] if shape[-1] == 1 else [None] * shape[-1]
+    count = node.inputs[1].shape[-1]
+    if parts := index_parts(node):
+        return [ramp(*_operand(parts, i)) for i in range(count)]
+    return [ramp(*_operand(node, 1))] if count == 1 else [None] * count
 
 
 def never_collides(node: Node) -> bool:

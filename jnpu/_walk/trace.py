@@ -53,6 +53,18 @@ def split_call(
     return split((fn, tuple(args), kwargs))
 
 
+def as_jit_takes_it(array: Any) -> Any:
+    """A JAX function sees NumPy's 64-bit arrays as JAX's settings have them, but no integer may be lost."""
+    if not isinstance(array, np.ndarray):
+        return array
+    narrowed = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    if array.dtype.kind in "iu" and narrowed is not array and not np.array_equal(narrowed, array):
+        raise ArgumentError(
+            f"An argument holds integers beyond {narrowed.dtype}. Pass it as jnpu.asarray(x)."
+        )
+    return narrowed
+
+
 class Traced(NamedTuple):
     frame: Frame
     outputs: Skeleton

@@ -24,8 +24,8 @@ _MAX_RANK = 8
 
 
 @functools.lru_cache(maxsize=4096)
-def _recipe(device: Device, *, name: str, operands: tuple[Operand, Operand], entry: Any) -> Recipe:
-    a, b = operands
+def _recipe(device: Device, *, name: str, kinds: tuple[Operand, Operand], entry: Any) -> Recipe:
+    a, b = kinds
     if name == "real_div":
         return real_div_recipe(a.dtype, b.dtype, device, *entry)
     return div_recipe(a, b, device, entry) if name == "div" else linear_recipe(name, a, b, device)
@@ -80,7 +80,7 @@ def _kernel(plan: Plan, a: Array, b: Array, **options: Any) -> Array:
     recipe, mode = _recipe(plan.device, **options), engine_mode(plan, plan.op)
     if recipe.scalar == "reciprocal":
         b = elementwise.apply("div", jnp.ones((), F64), elementwise.cast(b, F64), dtype=F64, mode=Mode())
-    a, b = (_prepared(*each, recipe, mode) for each in zip((a, b), options["operands"], (recipe.a, recipe.b)))
+    a, b = (_prepared(*each, recipe, mode) for each in zip((a, b), options["kinds"], (recipe.a, recipe.b)))
     if recipe.scalar == "float32 reciprocal":
         b = elementwise.apply("div", jnp.ones((), F32), b, dtype=F32, mode=mode)
     dtype = recipe.route.out_dtype
@@ -143,7 +143,7 @@ def _call(name: str, a: Any, b: Any, device: Device, entry: Any = None) -> Array
                 f"{name} of {Spec.of(a)} and {Spec.of(b)}: the rank may be at most {_MAX_RANK}."
             )
         a, b = with_rank(a, rank), with_rank(b, rank)
-        return arithmetic_p(launch, a, b, name=name, operands=(left, right), entry=entry)
+        return arithmetic_p(launch, a, b, name=name, kinds=(left, right), entry=entry)
 
 
 def add(a: Any, b: Any, *, device: Device) -> Array:

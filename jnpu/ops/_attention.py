@@ -9,13 +9,13 @@ import numpy as np
 from jax import Array, lax
 
 from .._chips.device import Device
-from .._compat import materialize
 from .._dtypes import BOOL, F32, I32, Spec
 from .._errors import ArgumentError, DtypeError
 from .._numerics.elementwise import fused
 from .._numerics.rounding import narrow
 from .._order.cube import contract
 from .._order.execute import add, execute, load_term, merge, pad_axis
+from .._order.hints import materialize
 from .._order.order import cdiv
 from .._plan.matmul import uncut_stage
 from .._plan.plan import Plan, Signature, Stage

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._chips.device import Device
-from .._compat import materialize
 from .._dtypes import F32, Spec
 from .._errors import ArgumentError
 from .._numerics.elementwise import fused
 from .._order.execute import execute, load_term
+from .._order.hints import materialize
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.reductions import norm_stage, softmax_stage
 from .._plan.routing import route_op
