@@ -44,6 +44,26 @@ class LimitError(Error, ValueError):
     """A size is past a stated limit."""
 
 
+class EndlessLoopError(LimitError):
+    """A loop was still running at the step limit. `outcomes` holds the results of the schedules that ended."""
+
+    outcomes: frozenset[tuple[Any, ...]] = frozenset()
+
+
+class InconsistencyError(Error, AssertionError):
+    """`assert_consistent` found something. The message is the report."""
+
+
+class RevealError(Error, ValueError):
+    """The black box is not one fixed tree of float32 additions."""
+
+    tree: Any = None
+
+
+class MissingExtraError(Error, ImportError):
+    """An optional dependency is not installed."""
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Returns " Did you mean ...?" for the known name nearest to `name`, or "" if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)

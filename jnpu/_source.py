@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 import sysconfig
-from typing import Any, NamedTuple
+from typing import Any
 
 _LIBRARIES = (
     "jax",
@@ -23,15 +23,20 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = (sysconfig.get_path("purelib") + os.sep, sysconfig.get_path("platlib") + os.sep)
 
 
-class Source(NamedTuple):
-    """A line of the user's code. Prints as `model.py:41 (attention)`."""
+class Source(str):
+    """A line of the user's code: the string `model.py:41 (attention)`, with its parts as attributes."""
 
     file: str
     line: int
     function: str
 
-    def __str__(self) -> str:
-        return f"{self.file.removeprefix(os.getcwd() + os.sep)}:{self.line} ({self.function})"
+    def __new__(cls, file: str, line: int, function: str) -> "Source":
+        source = super().__new__(cls, f"{file.removeprefix(os.getcwd() + os.sep)}:{line} ({function})")
+        source.file, source.line, source.function = file, line, function
+        return source
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source, (self.file, self.line, self.function)
 
 
 UNKNOWN = Source("<unknown>", 0, "?")

@@ -78,7 +78,7 @@ class Promotion:
 @dataclasses.dataclass(frozen=True)
 class RandomRules:
     stateless_ops: bool
-    torch: Literal["aligned", "hardware", "composed"]
+    torch: Literal["aligned", "composed"]
     normal_v2_align: Count
     normal_v3_align: Count
     uniform_align: Count

@@ -110,7 +110,7 @@ class Policy:
             if users:
                 _check_results(node, program.out_avals)
             self._expansions[signature] = program
-        return Frame(self._expansions[signature], node, node.eqn.invars)
+        return Frame(self._expansions[signature], node, node.eqn.invars, stands_in=True)
 
     def _rule(self, node: Node) -> Rule | None:
         name = node.name

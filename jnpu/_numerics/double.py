@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._dtypes import F64, I64
-from .rounding import choose, from_bits, is_zero, pin, quotient
+from .rounding import choose, from_bits, is_zero, pin, true_divide
 
 _IMPLICIT = 1 << 52
 _SIGN = np.int64(-(2**63))
@@ -63,7 +63,7 @@ def multiply(a: Array, b: Array) -> Array:
 
 def divide(a: Array, b: Array) -> Array:
     (left, left_exponent), (right, right_exponent) = _split(a), _split(b)
-    mantissa, shift = _split(quotient(left.astype(F64), right.astype(F64)))
+    mantissa, shift = _split(true_divide(left.astype(F64), right.astype(F64)))
     error = (left << -shift) - mantissa * right
     ratio = _join(mantissa, shift + left_exponent - right_exponent, error, jnp.signbit(a) ^ jnp.signbit(b))
-    return pin(choose(_is_special(a) | _is_special(b), quotient(_stand_in(a), _stand_in(b)), ratio))
+    return pin(choose(_is_special(a) | _is_special(b), true_divide(_stand_in(a), _stand_in(b)), ratio))

@@ -15,12 +15,12 @@ import numpy as np
 from jax import Array, lax
 
 from .._dtypes import F32, F64, I32, U64
-from .rounding import bits, choose, from_bits, pin, quotient
+from .rounding import bits, choose, coarsen, from_bits, pin, quotient
 
 _LN2 = 0.6931471805599453
+_SHORT_LN2 = round(_LN2 * 2**44) / 2**44  # Its products with small integers are exact.
 _SQRT_HALF = 0.7071067811865476
-_ALL_BUT_LAST_BIT = np.uint64(2**64 - 2)
-_EXPM1 = [1 / math.factorial(n + 1) for n in range(8)]
+_EXP = [1 / math.factorial(n) for n in range(9)]
 _ATANH = [2 / (2 * n + 1) for n in range(8)]
 _ATAN = [(-1) ** n / (2 * n + 1) for n in range(11)]
 _SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)]
@@ -28,24 +28,24 @@ _COSINE = [(-1) ** n / math.factorial(2 * n) for n in range(6)]
 
 
 def times(a: Any, b: Any) -> Array:
-    """A product with its last bit cleared: one cheap operation that no compiler can fuse across."""
-    return from_bits(lax.bitwise_and(bits(lax.mul(a, b)), _ALL_BUT_LAST_BIT), F64)
+    return coarsen(lax.mul(a, b))
 
 
 def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
-    """Horner's rule; the constant term comes first."""
-    total: Any = np.float64(coefficients[-1])
-    for coefficient in coefficients[-2::-1]:
-        total = lax.add(times(total, x), np.float64(coefficient))
-    return total
+    """Estrin's scheme, whose short chains keep the CPU busier than Horner's. The constant term comes first."""
+    terms: list[Any] = [np.float64(coefficient) for coefficient in coefficients]
+    while len(terms) > 1:
+        paired = [lax.add(low, times(high, x)) for low, high in zip(terms[::2], terms[1::2])]
+        terms, x = paired + terms[2 * len(paired) :], times(x, x)
+    return terms[0]
 
 
 def reciprocal(x: Array) -> Array:
-    return pin(lax.div(1.0, x))
+    return coarsen(lax.div(1.0, x))
 
 
 def sqrt(x: Array) -> Array:
-    return pin(lax.sqrt(x))
+    return coarsen(lax.sqrt(x))
 
 
 def _nearest(x: Array) -> Array:
@@ -53,18 +53,16 @@ def _nearest(x: Array) -> Array:
 
 
 def _exp_parts(x: Array) -> tuple[Array, Array]:
-    """`scale`, a power of two, and `excess`, such that `exp(x) = scale + excess`."""
+    """A power of two and a remainder, such that `exp(x) = scale * exp(remainder)`."""
     x = choose(x < -200.0, -200.0, choose(x > 200.0, 200.0, x))  # Far past float32's range.
     k = _nearest(x * (1 / _LN2))
-    r = x - times(k, _LN2)
     # Adding 2**52 leaves the biased exponent in the low bits of the mantissa.
-    scale = from_bits(lax.shift_left(bits(k + (2.0**52 + 1023)), np.uint64(52)), F64)
-    return scale, times(scale, times(r, polynomial(r, _EXPM1)))
+    return from_bits(lax.shift_left(bits(k + (2.0**52 + 1023)), np.uint64(52)), F64), x - k * _SHORT_LN2
 
 
 def exp(x: Array) -> Array:
-    scale, excess = _exp_parts(x)
-    return scale + excess
+    scale, remainder = _exp_parts(x)
+    return times(scale, polynomial(remainder, _EXP[:8]))
 
 
 def exp2(x: Array) -> Array:
@@ -72,8 +70,8 @@ def exp2(x: Array) -> Array:
 
 
 def expm1(x: Array) -> Array:
-    scale, excess = _exp_parts(x)
-    return jnp.copysign(pin(scale - 1.0) + excess, x)
+    scale, remainder = _exp_parts(x)
+    return jnp.copysign(pin(scale - 1.0) + scale * times(remainder, polynomial(remainder, _EXP[1:])), x)
 
 
 def _log_ratio(s: Array) -> Array:
@@ -87,7 +85,7 @@ def log_of_positive(x: Array) -> Array:
     exponent = lax.shift_right_logical(shifted, np.uint64(52))
     mantissa = from_bits((shifted & np.uint64(2**52 - 1)) + np.float64(_SQRT_HALF).view(U64), F64)
     power = from_bits(exponent | np.float64(2.0**52).view(U64), F64) - (2.0**52 + 1023)
-    return times(power, _LN2) + _log_ratio(pin((mantissa - 1.0) / (mantissa + 1.0)))
+    return times(power, _LN2) + _log_ratio(coarsen((mantissa - 1.0) / (mantissa + 1.0)))
 
 
 def log(x: Array) -> Array:
@@ -100,21 +98,21 @@ def log2(x: Array) -> Array:
 
 
 def log1p(x: Array) -> Array:
-    return choose(lax.abs(x) < 0.25, _log_ratio(pin(x / (x + 2.0))), log(pin(x + 1.0)))
+    return choose(lax.abs(x) < 0.25, _log_ratio(coarsen(x / (x + 2.0))), log(pin(x + 1.0)))
 
 
 def logistic(x: Array) -> Array:
-    return reciprocal(pin(exp(-x)) + 1.0)
+    return reciprocal(exp(-x) + 1.0)
 
 
 def tanh(x: Array) -> Array:
     grown = expm1(times(lax.abs(x), 2.0))
-    return jnp.copysign(pin(grown / (grown + 2.0)), x)
+    return jnp.copysign(coarsen(grown / (grown + 2.0)), x)
 
 
 def sinh(x: Array) -> Array:
     grown = expm1(lax.abs(x))
-    return jnp.copysign(times(grown + pin(grown / (grown + 1.0)), 0.5), x)
+    return jnp.copysign(times(grown + coarsen(grown / (grown + 1.0)), 0.5), x)
 
 
 def cosh(x: Array) -> Array:
@@ -164,7 +162,7 @@ def atan2(y: Array, x: Array) -> Array:
     ratio = quotient(choose(steep, width, height), choose(steep, height, width))
     ratio = choose(height == width, choose(height == 0, 0.0, jnp.ones_like(ratio)), ratio)
     far = ratio > 0.4142135623730951  # tan(pi / 8)
-    t = choose(far, pin((ratio - 1.0) / (ratio + 1.0)), ratio)
+    t = choose(far, coarsen((ratio - 1.0) / (ratio + 1.0)), ratio)
     angle = times(t, polynomial(times(t, t), _ATAN))
     angle = choose(far, angle + math.pi / 4, angle)
     angle = choose(steep, math.pi / 2 - angle, angle)

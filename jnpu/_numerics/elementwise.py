@@ -12,14 +12,17 @@ from .rounding import (
     Mode,
     bits,
     choose,
+    flush,
     fused_multiply_add,
     is_zero,
     narrow,
     pin,
     quotient,
     round_float64,
+    round_sum,
     to_float32,
     to_float64,
+    widen_flushed,
 )
 
 Function = Callable[..., Array]
@@ -43,6 +46,9 @@ FUNCTIONS: dict[str, Function] = {
     },
 }
 
+_FLAT_AT_ZERO = ("exp", "exp2", "logistic", "cosh", "erfc")
+"""Whether the host flushes a subnormal operand of these makes no difference."""
+
 _DOUBLE: dict[str, Function] = {
     "add": double.add,
     "sub": lambda a, b: double.add(a, -b),
@@ -58,8 +64,12 @@ def apply(name: str, *operands: Array, dtype: np.dtype, mode: Mode) -> Array:
         return _complex(name, operands[0], operands[1], mode)
     if dtype == F64:
         return _DOUBLE[name](*operands)
-    if name in ARITHMETIC and all(x.dtype == F16 for x in operands):
-        single = ARITHMETIC[name](*map(to_float32, operands))  # Never subnormal.
+    halves = all(x.dtype == F16 for x in operands)
+    if (name in ("add", "sub") and (halves or mode.flush)) or (name == "mul" and halves):
+        # Hosts agree on these in float32: a result below TINY is exact, or cannot arise.
+        single = flush(ARITHMETIC[name](*map(widen_flushed, operands)))
+    elif name in _FLAT_AT_ZERO:
+        single = round_float64(FUNCTIONS[name](to_float32(operands[0]).astype(F64)), mode.flush)
     else:
         single = round_float64(FUNCTIONS[name](*(to_float64(x, mode.flush) for x in operands)), mode.flush)
     return narrow(single, dtype, mode.saturate)
@@ -68,6 +78,11 @@ def apply(name: str, *operands: Array, dtype: np.dtype, mode: Mode) -> Array:
 def fused(name: str, *operands: Array | float) -> Array:
     """One float32 operation inside a fused kernel, where subnormals are flushed on every chip."""
     return apply(name, *(jnp.asarray(x, F32) for x in operands), dtype=F32, mode=Mode(flush=True))
+
+
+def decay(x: Array, top: Array) -> Array:
+    """`fused("exp", fused("sub", x, top))`, without the steps that cannot change an exponential."""
+    return round_sum(elementary.exp(pin(to_float32(x) - to_float32(top)).astype(F64)))
 
 
 def _complex(name: str, a: Array, b: Array, mode: Mode) -> Array:

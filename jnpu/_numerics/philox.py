@@ -13,15 +13,24 @@ _MULTIPLIERS = np.uint32(0xD2511F53), np.uint32(0xCD9E8D57)
 _KEY_STEPS = np.uint32(0x9E3779B9), np.uint32(0xBB67AE85)
 
 
-def philox(key: Sequence[Any], counter: Sequence[Any]) -> tuple[Array, Array, Array, Array]:
-    """Encrypts four uint32 counter words with two key words, both least significant first."""
-    k0, k1 = (jnp.asarray(word, U32) for word in key)
-    c0, c1, c2, c3 = (jnp.asarray(word, U32) for word in counter)
-    m0, m1 = _MULTIPLIERS
+def _high_and_low(word: Array, multiplier: np.uint32) -> tuple[Array, Array]:
+    if word.dtype == U32:
+        return lax.mulhi(word, multiplier), lax.mul(word, multiplier)
+    product = lax.mul(word & np.uint64(2**32 - 1), np.uint64(multiplier))
+    return lax.shift_right_logical(product, np.uint64(32)), product
+
+
+def philox(key: Sequence[Any], counter: Sequence[Any], held_in: np.dtype = U32) -> list[Array]:
+    """Encrypts four counter words with two key words, both least significant first, into four uint32.
+
+    Holding the words in the low halves of uint64 is faster, where 64-bit types are on.
+    """
+    k0, k1, c0, c1, c2, c3 = (jnp.asarray(word, held_in) for word in (*key, *counter))
     for _ in range(10):
-        c0, c1, c2, c3 = lax.mulhi(c2, m1) ^ c1 ^ k0, c2 * m1, lax.mulhi(c0, m0) ^ c3 ^ k1, c0 * m0
+        (high0, low0), (high2, low2) = map(_high_and_low, (c0, c2), _MULTIPLIERS)
+        c0, c1, c2, c3 = high2 ^ c1 ^ k0, low2, high0 ^ c3 ^ k1, low0
         k0, k1 = k0 + _KEY_STEPS[0], k1 + _KEY_STEPS[1]
-    return c0, c1, c2, c3
+    return [word.astype(U32) for word in (c0, c1, c2, c3)]
 
 
 def derive_key(key: Array, number: Any) -> Array:

@@ -17,6 +17,7 @@ TINY = 2.0**-126
 """The smallest normal float32 and bfloat16."""
 
 _SIGN, _MAGNITUDE, _EXPONENT = np.uint32(0x8000_0000), np.uint32(0x7FFF_FFFF), np.uint32(0x7F80_0000)
+_HALF_BIAS = np.uint32((127 - 15) << 23)
 _QUIET_NAN = {F16: 0x7E00, BF16: 0x7FC0, F32: 0x7FC0_0000}
 _INFINITY = {F16: 0x7C00, BF16: 0x7F80, F32: 0x7F80_0000}
 
@@ -45,7 +46,8 @@ def choose(condition: Array, if_true: Any, if_false: Array) -> Array:
 
 def is_zero(x: Array) -> Array:
     """`x == 0`, which a flushing host would also say of a subnormal."""
-    return bits(x) << 1 == 0 if is_float(x.dtype) else x == 0
+    # Halving keeps the compiler from turning a test of the bits back into a float comparison.
+    return (bits(x) << 1).astype(F32) * np.float32(0.5) == 0 if is_float(x.dtype) else x == 0
 
 
 def pin(x: Array) -> Array:
@@ -53,9 +55,22 @@ def pin(x: Array) -> Array:
     return choose(lax.ne(x, x), np.nan, x)
 
 
+def coarsen(x: Array) -> Array:
+    """Clears the last bit of a float64: a pin that costs one operation, where that bit is not needed.
+
+    It also reads `x` only once, without which XLA stores every quotient and root in memory.
+    """
+    return from_bits(lax.bitwise_and(bits(x), np.uint64(2**64 - 2)), F64)
+
+
+def true_divide(a: Array, b: Array) -> Array:
+    """A divisor that depends on the dividend cannot be turned into a reciprocal."""
+    return lax.div(a, choose(lax.ne(a, a), a, b))
+
+
 def quotient(a: Array, b: Array) -> Array:
-    """A true division: a divisor that depends on the dividend cannot become a reciprocal."""
-    return pin(lax.div(a, choose(lax.ne(a, a), a, b)))
+    """In float64. A quotient of float32 values is too far from a tie for its last bit to matter."""
+    return coarsen(true_divide(a, b))
 
 
 def flush(x: Array) -> Array:
@@ -68,7 +83,23 @@ def to_float32(x: Array) -> Array:
     """Widens a narrower float exactly."""
     if x.dtype == BF16:
         return from_bits(lax.shift_left(bits(x).astype(U32), np.uint32(16)), F32)
-    return x.astype(F32)
+    return _from_half(bits(x).astype(U32)) if x.dtype == F16 else x.astype(F32)
+
+
+def _from_half(pattern: Array) -> Array:
+    """XLA's own float16 conversions fail to link on CPUs that lack the instruction."""
+    magnitude = pattern & 0x7FFF
+    wide = choose(magnitude >= 0x7C00, magnitude << 13 | _EXPONENT, (magnitude << 13) + _HALF_BIAS)
+    subnormal = bits(from_bits(magnitude, I32).astype(F32) * np.float32(2.0**-24))
+    return from_bits(choose(magnitude < 0x400, subnormal, wide) | (pattern & 0x8000) << 16, F32)
+
+
+def _to_half(pattern: Array) -> Array:
+    magnitude = pattern & _MAGNITUDE
+    normal = lax.min(_add_half(magnitude - _HALF_BIAS, dropped=13, ties="even") >> 13, np.uint32(0x7C00))
+    # Adding 0.5 leaves units of 2**-24, rounded to even, in the low bits of the mantissa.
+    subnormal = bits(from_bits(magnitude, F32) + np.float32(0.5)) & 0x7FF
+    return choose(magnitude < _HALF_BIAS + (1 << 23), subnormal, normal) | (pattern & _SIGN) >> 16
 
 
 def widen_flushed(x: Array) -> Array:
@@ -88,7 +119,7 @@ def narrow(x: Array, dtype: np.dtype, saturate: bool = False) -> Array:
             U16
         )
     else:
-        pattern = bits(x.astype(dtype))
+        pattern = _to_half(bits(x)).astype(U16) if dtype == F16 else bits(x)
     if saturate:
         word = pattern.dtype.type
         infinite = lax.eq(pattern & word(np.iinfo(word).max >> 1), word(_INFINITY[dtype]))
@@ -149,7 +180,7 @@ def round_to_odd(x: Array, error: Array) -> Array:
 
 def fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
     """`a * b + c` for widened float32 values, ready to be rounded to float32 once."""
-    product = pin(a * b)
+    product = a * b  # Exact.
     total = pin(product + c)
-    from_c = pin(total - product)
-    return round_to_odd(total, pin(product - pin(total - from_c)) + pin(c - from_c))
+    from_c = total - product
+    return round_to_odd(total, (product - (total - from_c)) + pin(c - from_c))

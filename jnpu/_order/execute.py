@@ -29,7 +29,8 @@ def load_term(x: Array) -> Array:
     return round_sum(to_float32(x))
 
 
-def _loaded(x: Array) -> Array:
+def loaded(x: Array) -> Array:
+    """For terms that are float32 and flushed already."""
     return x
 
 
@@ -70,7 +71,7 @@ def _items(x: Array, axis: int) -> list[Array]:
     return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
 
 
-def _fold(x: Array, axis: int, lanes: int, combine: Add, load: Load = _loaded) -> Array:
+def _fold(x: Array, axis: int, lanes: int, combine: Add, load: Load = loaded) -> Array:
     """Folds `axis` until at most `lanes` items remain, several halvings in each pass over memory."""
     while (count := x.shape[axis]) > lanes:
         width = max(lanes, power_of_two_at_least(count) // _FOLD_RADIX)
@@ -81,7 +82,7 @@ def _fold(x: Array, axis: int, lanes: int, combine: Add, load: Load = _loaded) -
         while len(pieces) > 1:
             half = power_of_two_at_least(len(pieces)) // 2
             pieces = [functools.reduce(combine, pieces[i::half]) for i in range(half)]
-        x, load = materialize(pieces[0]), _loaded
+        x, load = materialize(pieces[0]), loaded
     return load(x)
 
 
@@ -110,7 +111,11 @@ def _slice_sum(x: Array, axis: int, order: Order, combine: Add, load: Load) -> A
     if order.start:
         x = jnp.roll(pad_axis(x, axis, round_up(x.shape[axis], order.step)), -order.start, axis)
     lanes = min(order.lanes, power_of_two_at_least(x.shape[axis]))
-    if order.tree == "fold":
+    if order.tree == "fold" and x.shape[axis] == 2 * lanes > 2 * _PAIRS_RADIX:
+        # One fold step joins the first pass of pairs, so that it is never stored.
+        halves = (_items(split_axis(half, axis, _PAIRS_RADIX), axis + 1) for half in jnp.split(x, 2, axis))
+        x = materialize(by_pairs([combine(load(a), load(b)) for a, b in zip(*halves)], combine))
+    elif order.tree == "fold":
         x = _fold(x, axis, lanes, combine, load)
     else:
         x = _chain(split_axis(load(x), axis, lanes), axis, order.step, combine)

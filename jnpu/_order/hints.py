@@ -2,7 +2,8 @@
 
 Both are a call that XLA may not inline. Its operands and result travel in tuples, as in the calls
 that XLA makes itself for small loops: JAX 0.10 aborts if a bare parameter turns out to be unused.
-The attributes are XLA internals, so other platforms and untested JAX versions go without.
+The attributes are XLA internals, so other platforms, sharded programs and untested JAX versions go
+without.
 """
 
 from collections.abc import Callable
@@ -27,6 +28,8 @@ def _lower_inline(context: Any, *values: Any, program: Any, one_kernel: bool) ->
 
 def _lower_as_call(context: Any, *values: Any, program: Any, one_kernel: bool) -> Any:
     module, (result,) = context.module_context, context.avals_out
+    if getattr(module.axis_context, "num_devices", None) != 1:  # The partitioner takes no tuples.
+        return _lower_inline(context, *values, program=program, one_kernel=one_kernel)
     operands = stablehlo.tuple(values)
     results = ir.TupleType.get_tuple(
         [ir.RankedTensorType.get(result.shape, mlir.dtype_to_ir_type(result.dtype))]

@@ -69,7 +69,7 @@ def attention_stage(device: Device, keys: int, heads: int) -> Stage:
     span = round_up(cdiv(max(keys, 1), shares), rules.attention_block)
     reason = "by their count alone" if device.level == 3 else "by how many cores the batch leaves free"
     cause = f"Keys are cut into spans of {span}, {reason}." if span < keys else "One core takes all the keys."
-    order = Order(span, rules.attention_block)
+    order = Order(span, step=rules.attention_block)
     return Stage(keys, (order,), name="the keys", cause=cause, basis=_basis(soc, "vector.attention_spans"))
 
 

@@ -24,14 +24,16 @@ class Frame:
     """One use of a jaxpr. JAX shares jaxprs between call sites, so the caller is part of its identity.
 
     Attributes:
-        arguments: for each input, the caller's operand that it always equals, or None.
+        arguments: for each input, the caller's operand that it always equals, if there is one.
+        stands_in: whether the program replaces its caller, so that its own source lines mean nothing.
     """
 
-    def __init__(self, program: Any, caller: Node | None = None, arguments: Sequence[Any] = ()) -> None:
+    def __init__(self, program: Any, caller: Node | None = None, arguments: Sequence[Any] = (), stands_in: bool = False) -> None:
         self.program = program
         self.jaxpr = getattr(program, "jaxpr", program)
         self.consts = list(getattr(program, "consts", ()))
         self.caller = caller
+        self.replaces_code: bool = stands_in or bool(caller and caller.frame.replaces_code)
         self.arguments = dict(zip(self.jaxpr.invars, arguments))
 
     @functools.cached_property
@@ -83,7 +85,7 @@ class Node:
     @functools.cached_property
     def _located(self) -> tuple[Source, Any]:
         traceback = self.eqn.source_info.traceback
-        source = user_line(traceback)
+        source = UNKNOWN if self.frame.replaces_code else user_line(traceback)
         return self.frame.caller._located if source == UNKNOWN and self.frame.caller else (source, traceback)
 
     @property
@@ -101,7 +103,8 @@ class Node:
     @property
     def scope(self) -> str:
         """The enclosing `jax.named_scope` names, joined by slashes."""
-        return "/".join(entry.name for entry in self._stack if type(entry).__name__ == "Scope")
+        names = (entry.name for entry in self._stack if type(entry).__name__ == "Scope")
+        return "/".join(name for name in names if "->" not in name)  # einsum adds its subscripts.
 
     @property
     def backward(self) -> bool:

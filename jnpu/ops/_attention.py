@@ -11,7 +11,7 @@ from jax import Array, lax
 from .._chips.device import Device
 from .._dtypes import BOOL, F32, I32, Spec
 from .._errors import ArgumentError, DtypeError
-from .._numerics.elementwise import fused
+from .._numerics.elementwise import decay, fused
 from .._numerics.rounding import narrow
 from .._order.cube import contract
 from .._order.execute import add, execute, load_term, merge, pad_axis
@@ -56,7 +56,7 @@ def _visible(
 
 def _rescaling(own_max: Array, new_max: Array) -> Array:
     """`exp(own_max - new_max)`, and 0 while nothing is visible."""
-    return fused("exp", fused("sub", own_max, jnp.where(new_max == -np.inf, 0, new_max)))
+    return decay(own_max, jnp.where(new_max == -np.inf, 0, new_max))
 
 
 def _kernel(
@@ -91,15 +91,15 @@ def _kernel(
             scores, visible = fused("add", scores, bias), visible & (bias != -np.inf)
         scores = materialize(jnp.where(visible, scores, -np.inf))
         new_max = jnp.maximum(old_max, jnp.max(scores, -1, keepdims=True))
-        weights, decay = materialize(_rescaling(scores, new_max)), materialize(_rescaling(old_max, new_max))
+        weights, shrink = materialize(_rescaling(scores, new_max)), materialize(_rescaling(old_max, new_max))
         block_weight = execute(weights, -1, sum_stage(device.at_level(0), block, 2**31, "").order)[..., None]
         product = contract(
             narrow(weights, q.dtype), block_of(v, axis=-2), uncut_stage(device.soc, form, block), load
         )
         return (
             new_max,
-            add(fused("mul", weight, decay), block_weight),
-            add(fused("mul", values, decay), product),
+            add(fused("mul", weight, shrink), block_weight),
+            add(fused("mul", values, shrink), product),
         )
 
     def attend(first_query: Array) -> Array:
@@ -110,8 +110,8 @@ def _kernel(
             return lax.fori_loop(first, last, functools.partial(add_block, first_query), empty)
 
         maxima, weights, values = lax.map(span_state, jnp.arange(0, blocks, blocks_per_span))
-        decay = materialize(_rescaling(maxima, jnp.max(maxima, 0)))
-        weight, value = (merge(fused("mul", partial, decay), 0, "chain") for partial in (weights, values))
+        shrink = materialize(_rescaling(maxima, jnp.max(maxima, 0)))
+        weight, value = (merge(fused("mul", partial, shrink), 0, "chain") for partial in (weights, values))
         return jnp.where(weight == 0, 0, load_term(fused("div", value, weight)))
 
     # The last chunk is shifted back to fit; `rows` picks each query from the chunk that owns it.

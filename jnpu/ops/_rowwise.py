@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._chips.device import Device
-from .._dtypes import F32, Spec
+from .._dtypes import F32, F64, Spec
 from .._errors import ArgumentError
-from .._numerics.elementwise import fused
-from .._order.execute import execute, load_term
+from .._numerics.elementary import reciprocal
+from .._numerics.elementwise import decay, fused
+from .._numerics.rounding import round_sum
+from .._order.execute import execute, load_term, loaded
 from .._order.hints import materialize
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.reductions import norm_stage, softmax_stage
@@ -30,12 +32,13 @@ def _check(device: Device, x: Spec, *parameters: Spec, name: str, **_: Any) -> S
 
 
 def _softmax_kernel(plan: Plan, x: Array, *, name: str, axis: int) -> Array:
-    x = load_term(x)
-    shifted = fused("sub", x, jnp.max(x, axis, keepdims=True))
-    weights = materialize(fused("exp", shifted))
-    row_sum = jnp.expand_dims(execute(weights, axis, plan.order), axis)
+    top = jnp.max(x, axis, keepdims=True)
+    weights = materialize(decay(x, top))
+    row_sum = jnp.expand_dims(execute(weights, axis, plan.order, load=loaded), axis)
     if name == "softmax":
-        return finish(plan, fused("div", weights, materialize(row_sum)))
+        # In float64, a product with the reciprocal rounds to the same float32 as the quotient does.
+        return finish(plan, round_sum(weights.astype(F64) * materialize(reciprocal(row_sum.astype(F64)))))
+    shifted = fused("sub", load_term(x), load_term(top))
     return finish(plan, fused("sub", shifted, materialize(fused("log", row_sum))))
 
 
