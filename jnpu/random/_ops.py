@@ -1,0 +1,323 @@
+"""The stateless random operators. No value depends on the chip, its cores or its tiling."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._chips.device import Device
+from .._dtypes import BF16, F32, FLOATS, U8, U32, Spec, as_dtype
+from .._errors import ArgumentError, DtypeError, whole_number
+from .._order.order import cdiv
+from ..ops._elementwise import cast, compute
+from ..ops._primitive import Launch, launch_op, located
+from ._streams import H20_MULTIPROCESSORS, draw_p, strided_pieces
+from ._words import counter_words, join, offset_words, uint32_pair
+
+Shape = int | Sequence[int]
+_MAX_RANK = 8
+
+
+def checked_shape(shape: Any) -> tuple[int, ...]:
+    if isinstance(shape, jax.core.Tracer):
+        raise ArgumentError("shape must be known while tracing. Under jit, make it static.")
+    sizes = tuple(shape) if isinstance(shape, list | tuple) or getattr(shape, "ndim", 0) else (shape,)
+    if len(sizes) > _MAX_RANK:
+        raise ArgumentError(f"shape={sizes} has rank {len(sizes)}, but the limit is {_MAX_RANK}.")
+    return tuple(
+        n if jax.export.is_symbolic_dim(n) else whole_number("a size in shape", n, least=0) for n in sizes
+    )
+
+
+def checked_dtype(dtype: Any) -> np.dtype:
+    if as_dtype(dtype) not in FLOATS:
+        raise DtypeError(f"The random ops give float32, float16 or bfloat16, not {as_dtype(dtype)}.")
+    return as_dtype(dtype)
+
+
+def float32(value: Any, name: str, count: int = 1) -> Any:
+    """A parameter that holds one value, or `count` of them. Python numbers are rounded to float32."""
+    if isinstance(value, int | float | list | tuple):
+        value = np.asarray(value, F32)
+    if getattr(value, "weak_type", False):
+        value = value.astype(F32)
+    if getattr(value, "dtype", None) != F32:
+        raise DtypeError(
+            f"{name} must be float32, not {getattr(value, 'dtype', type(value).__name__)}. Cast it."
+        )
+    if value.size not in (1, count):
+        wanted = "one element" + f" or {count}, as many as the output; it is not broadcast" * (count != 1)
+        raise ArgumentError(f"{name} is {Spec.of(value)}, but must hold {wanted}.")
+    return value
+
+
+def _check_philox(alg: Any) -> None:
+    if isinstance(alg, jax.core.Tracer) or np.size(alg) != 1 or np.ravel(alg)[0] not in (1, 3):
+        raise ArgumentError(f"alg={alg!r} is not supported. Only Philox is: use 1, or 3 for auto-select.")
+
+
+def _laid_out(x: Array, like: Array) -> Array:
+    """A parameter is read flat, whatever its own shape."""
+    return lax.reshape(x, like.shape if x.size == like.size else (1,) * like.ndim)
+
+
+def _launch(
+    body: Callable[..., Array], device: Device, shape: Any, dtype: Any, *operands: Any, **options: Any
+) -> Array:
+    return launch_op(
+        body, device, None, *operands, shape=checked_shape(shape), dtype=checked_dtype(dtype), **options
+    )
+
+
+def linear_uniform(
+    launch: Launch, key: Array, counter: Array, *, name: str = "stateless_random_uniform_v2", **options: Any
+) -> Array:
+    return draw_p(launch, key, counter, name=name, form="low bits", layout="linear", **options)
+
+
+def linear_normal(
+    launch: Launch, key: Array, counter: Array, *, name: str = "stateless_random_normal_v2", **options: Any
+) -> Array:
+    return draw_p(launch, key, counter, name=name, form="normal of low bits", layout="linear", **options)
+
+
+def scale_and_shift(launch: Launch, x: Array, scale: Array, shift: Array) -> Array:
+    """A multiply and an add, each rounded to the dtype of `x`, as are the parameters."""
+    scale, shift = (cast(launch, _laid_out(p, x), x.dtype) for p in (scale, shift))
+    return compute(launch, "add", compute(launch, "mul", x, scale), shift)
+
+
+def normal_v3(launch: Launch, key: Array, counter: Array, mean: Array, stdev: Array, **options: Any) -> Array:
+    return scale_and_shift(
+        launch, linear_normal(launch, key, counter, name="stateless_random_normal_v3", **options), stdev, mean
+    )
+
+
+def uniform_v3(
+    launch: Launch, key: Array, counter: Array, low: Array, high: Array, *, mode: int = 0, **options: Any
+) -> Array:
+    x = linear_uniform(launch, key, counter, name="stateless_random_uniform_v3", **options)
+    x, low, high = cast(launch, x, F32) if x.dtype == BF16 else x, _laid_out(low, x), _laid_out(high, x)
+    if mode == 0:
+        return cast(
+            launch, scale_and_shift(launch, x, compute(launch, "sub", high, low), low), options["dtype"]
+        )
+    upper = compute(launch, "mul", x, cast(launch, high, x.dtype))
+    return cast(
+        launch, compute(launch, "sub", upper, scale_and_shift(launch, x, low, -low)), options["dtype"]
+    )
+
+
+def _strided(
+    launch: Launch,
+    seed: Array,
+    offset: Array,
+    name: str,
+    form: str,
+    shape: Any,
+    dtype: np.dtype,
+    sm_count: int,
+) -> Array:
+    pieces, _ = strided_pieces(math.prod(shape), dtype, whole_number("sm_count", sm_count, least=1))
+    counter = join(offset, np.zeros(2, U32))
+    return draw_p(
+        launch, seed, counter, name=name, form=form, layout=(sm_count, tuple(pieces)), shape=shape, dtype=F32
+    )
+
+
+def strided_uniform(
+    launch: Launch,
+    seed: Array,
+    offset: Array,
+    low: Array,
+    high: Array,
+    *,
+    shape: Any,
+    dtype: np.dtype,
+    sm_count: int = H20_MULTIPROCESSORS,
+) -> Array:
+    u = _strided(launch, seed, offset, "stateless_uniform", "unit", shape, dtype, sm_count)
+    low, high = (cast(launch, _laid_out(bound, u), dtype) for bound in (low, high))
+    span = cast(launch, compute(launch, "sub", high, low), F32)
+    values = compute(launch, "fma", u, span, cast(launch, low, F32), dtype=dtype)
+    return jnp.where(values == high, low, values)
+
+
+def strided_normal(
+    launch: Launch,
+    seed: Array,
+    offset: Array,
+    mean: Array,
+    stdev: Array,
+    *,
+    shape: Any,
+    dtype: np.dtype,
+    sm_count: int = H20_MULTIPROCESSORS,
+) -> Array:
+    z = _strided(launch, seed, offset, "stateless_normal", "normal of unit", shape, dtype, sm_count)
+    return compute(launch, "fma", z, _laid_out(stdev, z), _laid_out(mean, z), dtype=dtype)
+
+
+@located()
+def stateless_random_normal_v2(
+    shape: Shape, key: Any, counter: Any, *, device: Device, alg: int = 1, dtype: Any = "float32"
+) -> Array:
+    """Standard normals from the linear stream, by Box-Muller in float32 with the sine first.
+
+    Element `i` uses Philox block `counter + i // 4`, so a short draw is a prefix of a long one. Chips
+    before the 950 run this op on the AI CPU.
+
+    Args:
+        key: a 64-bit integer, or a `uint32_pair`.
+        counter: `[low, high]`, two 64-bit integers; or a uint32 array of their four words.
+        alg: 1 (Philox), or 3 (auto-select, which is Philox).
+    """
+    _check_philox(alg)
+    return _launch(linear_normal, device, shape, dtype, uint32_pair(key, "key"), counter_words(counter))
+
+
+@located()
+def stateless_random_normal_v3(
+    shape: Shape, key: Any, counter: Any, mean: Any, stdev: Any, *, device: Device, dtype: Any = "float32"
+) -> Array:
+    """`stateless_random_normal_v2` times `stdev` plus `mean`, with every step rounded to `dtype`.
+
+    `mean` and `stdev` are float32 and hold one element or as many as the output; they do not broadcast.
+    """
+    size = math.prod(checked_shape(shape))
+    if size == 0:
+        raise ArgumentError(f"stateless_random_normal_v3 refuses the empty shape {shape}.")
+    parameters = float32(mean, "mean", size), float32(stdev, "stdev", size)
+    return _launch(
+        normal_v3, device, shape, dtype, uint32_pair(key, "key"), counter_words(counter), *parameters
+    )
+
+
+@located()
+def stateless_random_uniform_v2(
+    shape: Shape, key: Any, counter: Any, *, device: Device, alg: int = 1, dtype: Any = "float32"
+) -> Array:
+    """Uniforms in [0, 1) from the low mantissa bits of the linear stream: the same bits as TensorFlow's."""
+    _check_philox(alg)
+    return _launch(linear_uniform, device, shape, dtype, uint32_pair(key, "key"), counter_words(counter))
+
+
+@located()
+def stateless_random_uniform_v3(
+    shape: Shape,
+    key: Any,
+    counter: Any,
+    low: Any = 0.0,
+    high: Any = 1.0,
+    *,
+    device: Device,
+    dtype: Any = "float32",
+    mode: int = 0,
+) -> Array:
+    """Scales V2's `x`, unfused: mode 0 is `x * (high - low) + low`; mode 1, `x * high - (x * low - low)`.
+
+    Rounding can give `high` itself.
+    """
+    if mode not in (0, 1):
+        raise ArgumentError(f"mode={mode!r} is not defined. Use 0 (uniform_) or 1 (random_).")
+    bounds = float32(low, "low"), float32(high, "high")
+    return _launch(
+        uniform_v3, device, shape, dtype, uint32_pair(key, "key"), counter_words(counter), *bounds, mode=mode
+    )
+
+
+@located()
+def stateless_uniform(
+    shape: Shape,
+    seed: Any,
+    offset: Any,
+    low: Any = 0.0,
+    high: Any = 1.0,
+    *,
+    device: Device,
+    dtype: Any = "float32",
+    sm_count: int = H20_MULTIPROCESSORS,
+) -> Array:
+    """Uniforms in [low, high) from the strided stream: what PyTorch's CUDA kernel gives on an H20.
+
+    The multiply-add is fused, which is assumed. `offset` must be a multiple of 4.
+    The chip always acts as a GPU with 78 multiprocessors; another `sm_count` shows what that GPU gives.
+    """
+    operands = uint32_pair(seed, "seed"), offset_words(offset), float32(low, "low"), float32(high, "high")
+    return _launch(strided_uniform, device, shape, dtype, *operands, sm_count=sm_count)
+
+
+@located()
+def stateless_normal(
+    shape: Shape,
+    seed: Any,
+    offset: Any,
+    mean: Any = 0.0,
+    stdev: Any = 1.0,
+    *,
+    device: Device,
+    dtype: Any = "float32",
+    sm_count: int = H20_MULTIPROCESSORS,
+) -> Array:
+    """Normals from the stream of `stateless_uniform`, scaled in float32 and rounded to `dtype` once."""
+    operands = uint32_pair(seed, "seed"), offset_words(offset), float32(mean, "mean"), float32(stdev, "stdev")
+    return _launch(strided_normal, device, shape, dtype, *operands, sm_count=sm_count)
+
+
+def _bernoulli(
+    launch: Launch, seed: Array, offset: Array, prob: Array, *, shape: Any, dtype: np.dtype
+) -> Array:
+    counter = join(offset, np.zeros(2, U32))
+    u = draw_p(
+        launch,
+        seed,
+        counter,
+        name="stateless_bernoulli",
+        form="unit",
+        layout="by block",
+        shape=shape,
+        dtype=F32,
+    )
+    return (u <= _laid_out(prob, u)).astype(dtype)
+
+
+@located()
+def stateless_bernoulli(
+    shape: Shape, seed: Any, offset: Any, prob: Any, *, device: Device, dtype: Any = "bool"
+) -> Array:
+    """1 with probability `prob`, which holds one element or as many as the output."""
+    shape = checked_shape(shape)
+    operands = uint32_pair(seed, "seed"), offset_words(offset), float32(prob, "prob", math.prod(shape))
+    return launch_op(_bernoulli, device, None, *operands, shape=shape, dtype=as_dtype(dtype))
+
+
+def _dropout_mask(launch: Launch, seed: Array, counter: Array, prob: Array, *, size: int) -> Array:
+    name, written = "stateless_dropout_gen_mask", cdiv(size, 8)
+    u = draw_p(launch, seed, counter, name=name, form="unit", layout="linear", shape=(written, 8), dtype=F32)
+    weights = (1 << np.arange(8, dtype=U8))[None]
+    packed = jnp.where(u < _laid_out(prob, u), weights, np.uint8(0)).sum(1, dtype=U8)
+    return jnp.pad(packed, (0, 16 * cdiv(size, 128) - written))
+
+
+@located()
+def stateless_dropout_gen_mask(
+    shape: Shape, seed: Any, offset: Any, keep_prob: Any, *, device: Device
+) -> Array:
+    """A dropout mask as uint8, one bit for each element and the least significant first.
+
+    Its length is rounded up to 16 bytes; the chip leaves that padding unwritten, and here it is zero.
+    `offset` is the counter `[low, high]`, or its high half alone.
+    """
+    size = math.prod(checked_shape(shape))
+    if size == 0:
+        raise ArgumentError(f"stateless_dropout_gen_mask refuses the empty shape {shape}.")
+    operands = (
+        uint32_pair(seed, "seed"),
+        counter_words(offset, "offset", lone="high"),
+        float32(keep_prob, "keep_prob"),
+    )
+    return launch_op(_dropout_mask, device, None, *operands, size=size)

@@ -1,0 +1,166 @@
+"""The one primitive behind every random op: Philox blocks, turned into floats and laid out as a stream."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._chips.device import Device
+from .._chips.files import get_soc, list_socs
+from .._chips.soc import Soc
+from .._dtypes import F32, F64, I32, U64, Spec
+from .._errors import LimitError, UnmodelledOpError
+from .._numerics import elementary
+from .._numerics.philox import philox
+from .._numerics.rounding import choose, from_bits, narrow, pin
+from .._order.hints import materialize
+from .._order.order import cdiv
+from .._plan.plan import Plan, Signature
+from .._plan.routing import Route
+from ..ops._primitive import Op, broadcast
+
+H20_MULTIPROCESSORS = 78
+_ON_EVERY_CHIP = ("stateless_random_normal_v2", "stateless_random_uniform_v2")
+_PIECE_BYTES, _MOST_PIECES = 2**31 - 1, 8
+
+
+class Piece(NamedTuple):
+    """A part of a strided output that one launch of PyTorch's CUDA kernel would fill."""
+
+    size: int
+    offset: int
+
+
+def threads(size: int, multiprocessors: int = H20_MULTIPROCESSORS) -> int:
+    return 256 * min(cdiv(size, 256), 8 * multiprocessors)
+
+
+def strided_pieces(
+    size: int, dtype: np.dtype, multiprocessors: int = H20_MULTIPROCESSORS
+) -> tuple[list[Piece], int]:
+    """The pieces of a strided draw, and how far the draw advances the offset."""
+
+    def step(size: int) -> int:
+        return 4 * cdiv(size, 4 * threads(size, multiprocessors)) if size else 0
+
+    def halved(size: int) -> list[int]:
+        fits = 1 + (size - 1) * dtype.itemsize <= _PIECE_BYTES
+        return [size] if fits else halved(size // 2) + halved(size - size // 2)
+
+    if size * dtype.itemsize > _MOST_PIECES * (_PIECE_BYTES + 1):
+        raise LimitError(f"{size:,} {dtype} values are past the op's limit of 16 GiB.")
+    sizes = halved(size)
+    pieces, offset = [], step(size) if len(sizes) > 1 else 0
+    for part in sizes:
+        pieces.append(Piece(part, offset))
+        offset += step(part)
+    return pieces, offset
+
+
+def require_op(name: str, soc: Soc) -> str:
+    """The engine on which `soc` runs a random op."""
+    if soc.random.stateless_ops:
+        return "aicore"
+    if name in _ON_EVERY_CHIP and soc.aicpu.present:
+        return "aicpu"
+    chips = [
+        family for family in list_socs() if get_soc(family).real and get_soc(family).random.stateless_ops
+    ]
+    raise UnmodelledOpError(f"{soc} does not have this op. It runs on {', '.join(chips)}.")
+
+
+def _check(
+    device: Device, key: Spec, counter: Spec, *, name: str, shape: Any, dtype: np.dtype, **_: Any
+) -> Signature:
+    route = Route(
+        name, (dtype,), dtype, require_op(name, device.soc), device.soc.basis("random.stateless_ops")
+    )
+    return Signature(Spec(broadcast(key.shape[:-1], counter.shape[:-1]) + shape, dtype), route)
+
+
+def _low_bits(word: Array, count: int) -> Array:
+    """The low `count` bits as a fraction in [0, 1)."""
+    return from_bits(word & np.uint32(2**count - 1), I32).astype(F32) * np.float32(2.0**-count)
+
+
+def _unit(word: Array) -> Array:
+    """cuRAND's fraction in (0, 1]. The product is exact, so fusing it changes nothing."""
+    return pin(word.astype(F32) * np.float32(2.0**-32) + np.float32(2.0**-33))
+
+
+def _box_muller(size: Array, turn: Array) -> Array:
+    """Pairs along a new last axis, the sine first. Every step is rounded to float32; none is subnormal."""
+
+    def rounded(x: Array) -> Array:
+        return pin(x.astype(F32))
+
+    logarithm = rounded(elementary.log_of_positive(size.astype(F64)))
+    radius = materialize(rounded(elementary.sqrt(logarithm.astype(F64) * -2.0)))
+    angle = materialize(turn * np.float32(2 * math.pi))
+    return _by_lane([rounded(x) * radius for x in elementary.sin_cos_within_a_turn(angle.astype(F64))])
+
+
+def _by_lane(values: Sequence[Array]) -> Array:
+    """Interleaves along a new last axis. A select is one kernel; a stack would repeat the work per lane."""
+    shape = (*values[0].shape, len(values))
+    lane, result = (
+        lax.broadcasted_iota(I32, shape, len(shape) - 1),
+        jnp.broadcast_to(values[0][..., None], shape),
+    )
+    for number, value in enumerate(values[1:], 1):
+        result = choose(lane == number, jnp.broadcast_to(value[..., None], shape), result)
+    return result
+
+
+def _blocks(key: Array, low: Array, high: Array, form: str, dtype: np.dtype) -> Array:
+    """One value per word, as [..., blocks, 4]. `low` and `high` are the counters' uint64 halves."""
+    low, high = jnp.broadcast_arrays(low, high)
+    counter = low, low >> 32, high, high >> 32
+    words = jnp.broadcast_arrays(*philox((key[..., :1], key[..., 1:]), counter, U64))
+    if form in ("low bits", "unit"):
+        values = (
+            _unit(_by_lane(words)) if form == "unit" else _low_bits(_by_lane(words), jnp.finfo(dtype).nmant)
+        )
+    else:
+        size, turn = lax.unstack(
+            materialize(_by_lane(words)).reshape(*words[0].shape[:-1], -1, 2), words[0].ndim
+        )
+        if form == "normal of unit":
+            values = _box_muller(_unit(size), _unit(turn))
+        else:
+            values = _box_muller(lax.max(_low_bits(size, 23), np.float32(1e-7)), _low_bits(turn, 23))
+    # Flattened first, the kernel would redo a whole block's work for each lane.
+    return materialize(narrow(values, dtype)).reshape(*words[0].shape, 4)
+
+
+def _kernel(
+    plan: Plan, key: Array, counter: Array, *, shape: Any, dtype: np.dtype, form: str, layout: Any, **_: Any
+) -> Array:
+    """`layout` is "linear", "by block" or (multiprocessors, pieces)."""
+    size, lead = math.prod(shape), broadcast(key.shape[:-1], counter.shape[:-1])
+    wide = counter.astype(U64)
+    low, high = (wide[..., i : i + 1] | wide[..., i + 1 : i + 2] << 32 for i in (0, 2))
+    quarter_offset = (low >> 2) + (low & 3 != 0).astype(U64)
+    if isinstance(layout, str):
+        block = lax.iota(U64, cdiv(size, 4))
+        halves = (
+            (low + block, high + (low + block < low).astype(U64))
+            if layout == "linear"
+            else (quarter_offset, block)
+        )
+        values = _blocks(key, *halves, form, dtype)
+        return values.reshape(*lead, -1)[..., :size].reshape(lead + shape)
+    parts = []
+    for piece in layout[1]:
+        width = threads(piece.size, layout[0])
+        grid = cdiv(piece.size, 4 * width), width
+        turn, thread = (lax.broadcasted_iota(U64, grid, axis).ravel() for axis in (0, 1))
+        values = _blocks(key, quarter_offset + np.uint64(piece.offset // 4) + turn, thread, form, dtype)
+        parts.append(values.reshape(*lead, *grid, 4).mT.reshape(*lead, -1)[..., : piece.size])
+    return materialize(jnp.concatenate(parts, -1)).reshape(lead + shape)
+
+
+draw_p = Op("draw", check=_check, kernel=_kernel, mixes=lambda *specs, **_: [(-1,), (-1,)])
