@@ -1,0 +1,1 @@
+"""Finds what breaks run, position or batch consistency, by comparing plans."""
