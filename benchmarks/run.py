@@ -115,6 +115,11 @@ def random() -> None:
         report(f"{name} 2^22", jitted(ours, words, words), jitted(functools.partial(plain, shape=(n,)), key))
 
 
+def compile_afresh(fn: Callable[..., Any], args: Any) -> None:
+    jax.clear_caches()
+    jax.jit(fn).lower(*args).compile()
+
+
 def model() -> None:
     """SmolLM2-135M's sizes with random weights: bfloat16 under emulate, float32 in plain JAX."""
     config = llama.Config(30, 576, 1536, 9, 3, 49152)
@@ -134,14 +139,10 @@ def model() -> None:
                 llama.empty_cache(config, batch, 128, dtype),
                 jnp.int32(0),
             )
-            jax.clear_caches()
-            start = time.perf_counter()
-            thunks.append(functools.partial(jax.jit(fn).lower(*args).compile(), *args))
-            compiling.append(time.perf_counter() - start)
+            thunks.append(jitted(fn, *args))
+            compiling.append(functools.partial(compile_afresh, fn, args))
         report(name, *thunks)
-        print(
-            f"{'  tracing and compiling it':54} {compiling[0]:9.2f} s  {compiling[1]:9.2f} s  {compiling[0] / compiling[1]:7.2f}x time"
-        )
+        report("  tracing and compiling it", *compiling)
 
 
 def sweep() -> None:

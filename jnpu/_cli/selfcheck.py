@@ -62,11 +62,12 @@ def _arithmetic() -> Any:
 
 
 def _model_loss(weights: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:
-    """It avoids functions, such as tanh, whose derivative JAX writes differently from one version to the next."""
+    """It avoids tanh and division by a variable: JAX versions write those derivatives differently."""
     x = weights["embedding"][tokens]
     x = x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5)
-    scores = jnp.exp(x @ x.T / 48)
-    x = x + jax.nn.silu(scores / scores.sum(-1, keepdims=True) @ x) @ weights["mix"] / 8
+    scores = x @ x.T / 48
+    attention = jnp.exp(scores - jnp.log(jnp.exp(scores).sum(-1, keepdims=True)))
+    x = x + jax.nn.silu(attention @ x) @ weights["mix"] / 8
     logits = x @ weights["embedding"].T / 8
     return (jnp.log(jnp.exp(logits).sum(-1)) - logits[jnp.arange(len(tokens)), tokens]).mean()
 

@@ -9,9 +9,11 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from .._dtypes import Spec
+from .._dtypes import BF16, I32, Spec, as_operand
 from .._errors import DtypeError
 from .._numerics.philox import derive_key
+from .._numerics.rounding import bits, from_bits
+from .._order.hints import read_slice
 from .._walk.frames import Frame, Node
 from ..ops._primitive import Op, located, missing_key
 from .exact import exact_route, has_floats
@@ -78,13 +80,27 @@ class Interpreter:
     def _scan(self, node: Node, inputs: list[Any]) -> Any:
         consts, carries, sequences = node.loop_inputs(inputs)
 
-        def body(state: Any, slices: list[Any]) -> Any:
+        def body(state: Any, position: Array) -> Any:
+            slices = [
+                read_slice(x, [position, *[0] * (x.ndim - 1)], (1, *x.shape[1:])).reshape(x.shape[1:])
+                for x in sequences
+            ]
             count, outputs = self._counted(node.frames[0], state[0], *consts, *state[1], *slices)
-            return (count, outputs[: len(carries)]), outputs[len(carries) :]
+            return (count, outputs[: len(carries)]), [
+                bits(y) if y.dtype == BF16 else y for y in map(as_operand, outputs[len(carries) :])
+            ]
 
         length, reverse = node.params["length"], node.params["reverse"]
-        (count, carries), stacked = lax.scan(body, (self.races_run, carries), sequences, length, reverse)
-        return count, carries + stacked
+        if length == 0:
+            return self.races_run, carries + [
+                lax.full(aval.shape, 0, aval.dtype) for aval in node.outputs[len(carries) :]
+            ]
+        # On the CPU, a plain scan would convert the whole of each bfloat16 stack to float32 and back.
+        (count, carries), stacked = lax.scan(
+            body, (self.races_run, carries), lax.iota(I32, length), length, reverse
+        )
+        restored = zip(stacked, node.outputs[len(carries) :])
+        return count, carries + [from_bits(ys, BF16) if aval.dtype == BF16 else ys for ys, aval in restored]
 
     def _while(self, node: Node, inputs: list[Any]) -> Any:
         (test, body), (test_consts, body_consts, carries) = node.frames, node.loop_inputs(inputs)

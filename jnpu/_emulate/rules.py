@@ -67,8 +67,8 @@ def _polynomial(site: Site, x: Array, *coefficients: Array, **_: Any) -> Array:
 
 @rule("integer_pow")
 def _integer_pow(site: Site, x: Array, *, y: int) -> Array:
-    if y in (0, 1, 2):
-        return (jnp.ones_like(x), x, x * x)[y]
+    if 0 <= y <= 3:
+        return functools.reduce(lax.mul, [x] * y) if y else jnp.ones_like(x)
     if not is_float(x.dtype):
         return (
             1 / lax.integer_pow(x, -y)

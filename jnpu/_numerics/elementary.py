@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._dtypes import F32, F64, I32, U64
+from .._dtypes import F64, I32, U64
 from .rounding import bits, choose, coarsen, from_bits, pin, quotient
 
 _LN2 = 0.6931471805599453
@@ -186,26 +186,34 @@ def acos(x: Array) -> Array:
 
 
 @functools.cache
-def _quarter_turns_table() -> np.ndarray:
-    """For each float32 exponent, (one ulp x 2/pi) modulo 4, in pieces whose products with 24 bits are exact."""
-    one = 1 << 400
+def _two_over_pi() -> int:
+    """2/pi times 2**189, by Machin's formula."""
+    one = 1 << 256
 
     def arccot(n: int) -> int:
-        return sum((-1) ** i * (one // n ** (2 * i + 1) // (2 * i + 1)) for i in range(100))
+        return sum((-1) ** i * (one // n ** (2 * i + 1) // (2 * i + 1)) for i in range(64))
 
-    two_over_pi = 2 * one * one // (16 * arccot(5) - 4 * arccot(239))  # Machin's formula
-    fixed = [(two_over_pi << exponent >> (550 - 109)) % (4 << 109) for exponent in range(256)]
-    pieces = [(c >> 82, (c >> 53) % 2**29, c % 2**53) for c in fixed]
-    return (np.array(pieces, F64) * [2.0**-27, 2.0**-56, 2.0**-109]).T
+    return (2 * one << 189) // (16 * arccot(5) - 4 * arccot(239))
+
+
+def _digits(shift: Array) -> Array:
+    """The 29 bits of `_two_over_pi` from bit `shift` up. Selects, unlike a table lookup, vectorise."""
+    window = lax.full(shift.shape, _two_over_pi() % 2**64, U64)
+    for word in range(1, 6):
+        window = choose(lax.ge(shift, np.uint64(32 * word)), (_two_over_pi() >> 32 * word) % 2**64, window)
+    return (window >> (shift & 31) & (2**29 - 1)).astype(I32).astype(F64)
 
 
 def _reduce(x: Array) -> tuple[Array, Array]:
-    """`x` as a count of quarter turns and a remainder within pi/4, for any float32 (Payne and Hanek)."""
-    pattern = bits(x.astype(F32))
-    mantissa = jnp.copysign(((pattern & 0x7F_FFFF) | 0x80_0000).astype(I32).astype(F64), x)
-    exponent = ((pattern >> 23) & 0xFF).astype(I32)
+    """`x` as a count of quarter turns and a remainder within pi/4, for any float32 (Payne and Hanek).
+
+    Only the digits of 2/pi that matter modulo 4 are used, in three pieces whose products are exact.
+    """
+    exponent = (bits(x) >> 52 & 0x7FF) - (1023 - 127)
+    mantissa = from_bits(bits(x) & np.uint64(2**63 + 2**52 - 1) | np.float64(2.0**23).view(U64), F64)
     high, middle, low = (
-        pin(mantissa * jnp.take(row, exponent, mode="clip")) for row in _quarter_turns_table()
+        pin(mantissa * times(_digits(np.uint64(312 - 29 * piece) - exponent), 2.0 ** (-27 - 29 * piece)))
+        for piece in range(3)
     )
     turns = _nearest(high + middle)
     remainder = times(pin(pin(high - turns) + middle) + low, math.pi / 2)

@@ -1,6 +1,6 @@
 """Elementwise functions and casts on stored dtypes: widen, operate, round."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -57,21 +57,25 @@ _DOUBLE: dict[str, Function] = {
 }
 
 
+def _broadcast(operands: Sequence[Array]) -> list[Array]:
+    shape = lax.broadcast_shapes(*(x.shape for x in operands))
+    return [lax.broadcast_in_dim(x, shape, range(len(shape) - x.ndim, len(shape))) for x in operands]
+
+
 def apply(name: str, *operands: Array, dtype: np.dtype, mode: Mode) -> Array:
     """Computes a function in float32, rounded to nearest, and then rounds that to `dtype`."""
-    operands = tuple(jnp.broadcast_arrays(*operands))
-    if dtype.kind == "c":
-        return _complex(name, operands[0], operands[1], mode)
-    if dtype == F64:
-        return _DOUBLE[name](*operands)
+    if dtype.kind == "c" or dtype == F64:
+        a, b = _broadcast(operands)
+        return _DOUBLE[name](a, b) if dtype == F64 else _complex(name, a, b, mode)
     halves = all(x.dtype == F16 for x in operands)
     if (name in ("add", "sub") and (halves or mode.flush)) or (name == "mul" and halves):
         # Hosts agree on these in float32: a result below TINY is exact, or cannot arise.
-        single = flush(ARITHMETIC[name](*map(widen_flushed, operands)))
+        single = flush(ARITHMETIC[name](*_broadcast([widen_flushed(x) for x in operands])))
     elif name in _FLAT_AT_ZERO:
         single = round_float64(FUNCTIONS[name](to_float32(operands[0]).astype(F64)), mode.flush)
     else:
-        single = round_float64(FUNCTIONS[name](*(to_float64(x, mode.flush) for x in operands)), mode.flush)
+        wide = _broadcast([to_float64(x, mode.flush) for x in operands])
+        single = round_float64(FUNCTIONS[name](*wide), mode.flush)
     return narrow(single, dtype, mode.saturate)
 
 
@@ -136,6 +140,6 @@ def cast(x: Array, dtype: np.dtype, saturate: bool = False) -> Array:
 
 def integer_divide(a: Array, b: Array, how: str) -> Array:
     """The exact quotient, rounded by "trunc" or "floor". A zero divisor gives all ones."""
-    a, b = jnp.broadcast_arrays(a, b)
+    a, b = _broadcast([a, b])
     safe = choose(b == 0, 1, b)
     return choose(b == 0, ~jnp.zeros_like(a), lax.div(a, safe) if how == "trunc" else a // safe)

@@ -2,11 +2,14 @@
 
 Hosts differ in whether they flush subnormals, fuse a multiply with an add, or skip a round trip
 through a narrow type. So subnormals cross between formats as integers, and every rounded result
-passes through a select, which no compiler moves arithmetic across.
+passes through a select, which no compiler moves arithmetic across. The helpers that kernels repeat
+are jitted, so that each is traced once for a shape.
 """
 
+import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -17,6 +20,7 @@ TINY = 2.0**-126
 """The smallest normal float32 and bfloat16."""
 
 _SIGN, _MAGNITUDE, _EXPONENT = np.uint32(0x8000_0000), np.uint32(0x7FFF_FFFF), np.uint32(0x7F80_0000)
+_and, _or = lax.bitwise_and, lax.bitwise_or  # The operators take several times longer to trace.
 _HALF_BIAS = np.uint32((127 - 15) << 23)
 _QUIET_NAN = {F16: 0x7E00, BF16: 0x7FC0, F32: 0x7FC0_0000}
 _INFINITY = {F16: 0x7C00, BF16: 0x7F80, F32: 0x7F80_0000}
@@ -76,7 +80,9 @@ def quotient(a: Array, b: Array) -> Array:
 def flush(x: Array) -> Array:
     """Replaces float32 subnormals with a zero of the same sign."""
     pattern = bits(x)
-    return from_bits(choose(lax.eq(pattern & _EXPONENT, np.uint32(0)), pattern & _SIGN, pattern), F32)
+    return from_bits(
+        choose(lax.eq(_and(pattern, _EXPONENT), np.uint32(0)), _and(pattern, _SIGN), pattern), F32
+    )
 
 
 def to_float32(x: Array) -> Array:
@@ -107,6 +113,7 @@ def widen_flushed(x: Array) -> Array:
     return to_float32(x) if x.dtype == F16 else flush(to_float32(x))
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def narrow(x: Array, dtype: np.dtype, saturate: bool = False) -> Array:
     """Rounds float32 to `dtype`, ties to even.
 
@@ -131,10 +138,9 @@ def _add_half(pattern: Array, dropped: int, ties: str) -> Array:
     """Adds what makes cutting off the low `dropped` bits round to nearest."""
     half = 1 << (dropped - 1)
     if ties == "away":
-        return pattern + np.uint32(half)
-    return (
-        pattern + np.uint32(half - 1) + (lax.shift_right_logical(pattern, np.uint32(dropped)) & np.uint32(1))
-    )
+        return lax.add(pattern, np.uint32(half))
+    odd = _and(lax.shift_right_logical(pattern, np.uint32(dropped)), np.uint32(1))
+    return lax.add(lax.add(pattern, np.uint32(half - 1)), odd)
 
 
 def round_hf32(x: Array, mantissa_bits: int, ties: str) -> Array:
@@ -144,27 +150,32 @@ def round_hf32(x: Array, mantissa_bits: int, ties: str) -> Array:
     return choose(lax.ne(x, x), np.nan, from_bits(_add_half(bits(x), dropped, ties) & kept, F32))
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def to_float64(x: Array, flushing: bool = False) -> Array:
     """Widens a float exactly, or with float32 subnormals counted as zero."""
     if flushing or x.dtype == F16:
         return widen_flushed(x).astype(F64)
     single = to_float32(x)
     pattern = bits(single)
-    count = from_bits(pattern & _MAGNITUDE, I32)
-    signed_unit = from_bits((pattern & _SIGN) | np.float32(1).view(U32), F32).astype(F64) * 2.0**-149
-    return choose(lax.lt(count, np.int32(1 << 23)), count.astype(F64) * signed_unit, single.astype(F64))
+    count = from_bits(_and(pattern, _MAGNITUDE), I32)
+    signed_count = from_bits(_or(bits(count.astype(F32)), _and(pattern, _SIGN)), F32).astype(F64)
+    # Scaling last lets XLA repeat all this in each consumer; a final select would be stored, in float64.
+    units = choose(lax.lt(count, np.int32(1 << 23)), signed_count, lax.mul(single.astype(F64), 2.0**149))
+    return lax.mul(units, 2.0**-149)
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def round_float64(x: Array, flushing: bool = False) -> Array:
     """Rounds float64 to float32. Flushing zeroes whatever is below `TINY` before it is rounded."""
     single, magnitude = x.astype(F32), lax.abs(x)
-    small = bits(single) & _SIGN
+    small = _and(bits(single), _SIGN)
     if not flushing:
         # Adding 2**-97 leaves units of 2**-149, rounded to even, in the low bits of the mantissa.
-        small = small | bits(magnitude + 2.0**-97).astype(U32)
+        small = _or(small, bits(lax.add(magnitude, 2.0**-97)).astype(U32))
     return choose(lax.lt(magnitude, np.float64(TINY)), from_bits(small, F32), single)
 
 
+@jax.jit
 def round_sum(x: Array) -> Array:
     """Rounds a float32 or float64 partial sum to float32, with +0 for anything below `TINY`."""
     return choose(lax.lt(lax.abs(x), x.dtype.type(TINY)), 0, x.astype(F32))

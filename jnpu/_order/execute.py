@@ -5,13 +5,14 @@ Every addition rounds to nearest even and flushes subnormal results.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._dtypes import F32, F64
+from .._dtypes import F32, F64, Spec
 from .._numerics.philox import arrival_order
 from .._numerics.rounding import narrow, round_sum, to_float32
 from .hints import as_one_kernel, materialize
@@ -21,6 +22,7 @@ Add = Callable[[Array, Array], Array]
 Load = Callable[[Array], Array]
 
 _FOLD_RADIX, _PAIRS_RADIX, _UNROLLED = 16, 8, 8
+_UNROLLED_VECTORS = 32
 _ONE_KERNEL_OUTPUTS = 2**14
 
 
@@ -71,14 +73,18 @@ def _items(x: Array, axis: int) -> list[Array]:
     return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
 
 
+def _pieces(x: Array, axis: int, width: int, load: Load) -> list[Array]:
+    """Consecutive slices, each loaded by itself so that the terms never exist as a whole array."""
+    count = x.shape[axis]
+    slices = (lax.slice_in_dim(x, i, min(i + width, count), axis=axis) for i in range(0, count, width))
+    return [pad_axis(load(piece), axis, width) for piece in slices]
+
+
 def _fold(x: Array, axis: int, lanes: int, combine: Add, load: Load = loaded) -> Array:
     """Folds `axis` until at most `lanes` items remain, several halvings in each pass over memory."""
     while (count := x.shape[axis]) > lanes:
         width = max(lanes, power_of_two_at_least(count) // _FOLD_RADIX)
-        pieces = [
-            load(lax.slice_in_dim(x, i, min(i + width, count), axis=axis)) for i in range(0, count, width)
-        ]
-        pieces[-1] = pad_axis(pieces[-1], axis, width)
+        pieces = _pieces(x, axis, width, load)
         while len(pieces) > 1:
             half = power_of_two_at_least(len(pieces)) // 2
             pieces = [functools.reduce(combine, pieces[i::half]) for i in range(half)]
@@ -104,7 +110,11 @@ def _chain(x: Array, axis: int, step: int, combine: Add) -> Array:
     if step == 1 and x.shape[axis] <= _UNROLLED:
         return functools.reduce(combine, _items(x, axis))
     x = split_axis(jnp.moveaxis(x, axis, 0), 0, _UNROLLED if step == 1 else step)
-    return as_one_kernel(loop, x) if x[0, 0].size < _ONE_KERNEL_OUTPUTS else loop(x)
+    return (
+        as_one_kernel(loop, Spec(x.shape[2:], F32), x)
+        if math.prod(x.shape[2:]) < _ONE_KERNEL_OUTPUTS
+        else loop(x)
+    )
 
 
 def _slice_sum(x: Array, axis: int, order: Order, combine: Add, load: Load) -> Array:
@@ -117,6 +127,8 @@ def _slice_sum(x: Array, axis: int, order: Order, combine: Add, load: Load) -> A
         x = materialize(by_pairs([combine(load(a), load(b)) for a, b in zip(*halves)], combine))
     elif order.tree == "fold":
         x = _fold(x, axis, lanes, combine, load)
+    elif order.step == 1 and x.shape[axis] <= _UNROLLED_VECTORS * lanes:
+        x = materialize(functools.reduce(combine, _pieces(x, axis, lanes, load)))
     else:
         x = _chain(split_axis(load(x), axis, lanes), axis, order.step, combine)
     return _pairs(x, axis, combine)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._dtypes import I32, is_float
+from .._dtypes import I32, Spec, is_float
 from .._numerics.elementwise import apply
 from .._numerics.philox import arrival_order
 from .._numerics.rounding import Mode, to_float32
@@ -42,7 +42,7 @@ def accumulate(x: Array, index: Array, updates: Array, key: Array | None, combin
     def at(table: Array, position: Array) -> Array:
         return lax.dynamic_index_in_dim(table, position, keepdims=False, allow_negative_indices=False)
 
-    def apply_all(out: Array, sequence: Array, index: Array, updates: Array, firsts: list[Array]) -> Array:
+    def apply_all(out: Array, sequence: Array, index: Array, updates: Array, *firsts: Array) -> Array:
         def apply_launch(launch: Array, out: Array) -> Array:
             first_turn, first_index, first_update = (at(first, launch) for first in firsts)
 
@@ -61,5 +61,6 @@ def accumulate(x: Array, index: Array, updates: Array, key: Array | None, combin
     index = index.astype(np.int64)
     index = jnp.where((index >= 0) & (index < rows), index, -1).astype(I32)
     updates = (load_term(updates) if floating else updates).reshape(-1, width)
-    flat = as_one_kernel(apply_all, out.reshape(-1, width), sequence.ravel(), index.ravel(), updates, firsts)
+    flat = out.reshape(-1, width)
+    flat = as_one_kernel(apply_all, Spec.of(flat), flat, sequence.ravel(), index.ravel(), updates, *firsts)
     return flat.reshape(out.shape)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._dtypes import F32, F64
+from .._dtypes import F32, F64, Spec
 from .._errors import ArgumentError
 from .._numerics.rounding import round_sum
 from .execute import by_pairs, wide_step
@@ -159,6 +159,5 @@ def replay(tree: Tree, x: Array) -> Array:
 
         return lax.fori_loop(0, len(tree.steps), take_step, values)[zero - 1]
 
-    return as_one_kernel(
-        run, jnp.concatenate([x, jnp.zeros((len(tree.steps) + 1, *x.shape[1:]), F32)]), table
-    )
+    values = jnp.concatenate([x, jnp.zeros((len(tree.steps) + 1, *x.shape[1:]), F32)])
+    return as_one_kernel(run, Spec(x.shape[1:], F32), values, table)

@@ -28,7 +28,9 @@ class Frame:
         stands_in: whether the program replaces its caller, so that its own source lines mean nothing.
     """
 
-    def __init__(self, program: Any, caller: Node | None = None, arguments: Sequence[Any] = (), stands_in: bool = False) -> None:
+    def __init__(
+        self, program: Any, caller: Node | None = None, arguments: Sequence[Any] = (), stands_in: bool = False
+    ) -> None:
         self.program = program
         self.jaxpr = getattr(program, "jaxpr", program)
         self.consts = list(getattr(program, "consts", ()))

@@ -12,10 +12,12 @@ from .._dtypes import FLOATS, Spec, is_inexact
 from .._errors import UnmodelledOpError
 from .._numerics import elementwise
 from .._numerics.rounding import Mode
+from .._order.hints import materialize
 from .._plan.plan import Plan, Signature
 from .._plan.routing import route_cast, route_op
 from ._primitive import Launch, Op, broadcast
 
+_WORTH_A_KERNEL = 2**21
 _OPERATORS = {"div": "real_div", "logistic": "sigmoid", "fma": "mul"} | {
     name: name
     for name in ("add", "sub", "mul", "exp", "sqrt", "cos", "log", "rsqrt", "erf", "sin", "pow", "tanh")
@@ -46,7 +48,11 @@ def _kernel(plan: Plan, *operands: Array, name: str, dtype: np.dtype, **_: Any) 
     mode = engine_mode(plan, name)
     if name == "cast":
         return elementwise.cast(operands[0], dtype, mode.saturate)
-    return elementwise.apply(name, *operands, dtype=dtype, mode=mode)
+    result = elementwise.apply(name, *operands, dtype=dtype, mode=mode)
+    # Fused, a long function is copied into each consumer, and a chain of short ones stalls the CPU.
+    # But each kernel costs compile time, which short ones repay only on large arrays.
+    short = name in ("add", "sub", "mul", "fma")
+    return result if short and result.size < _WORTH_A_KERNEL else materialize(result)
 
 
 # Only a product with the option `reduction` is keyed: its transpose is the sum of that name, which may race.

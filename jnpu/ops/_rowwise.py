@@ -32,7 +32,7 @@ def _check(device: Device, x: Spec, *parameters: Spec, name: str, **_: Any) -> S
 
 
 def _softmax_kernel(plan: Plan, x: Array, *, name: str, axis: int) -> Array:
-    top = jnp.max(x, axis, keepdims=True)
+    top = materialize(jnp.max(x, axis, keepdims=True))
     weights = materialize(decay(x, top))
     row_sum = jnp.expand_dims(execute(weights, axis, plan.order, load=loaded), axis)
     if name == "softmax":
@@ -84,12 +84,11 @@ def log_softmax(x: Any, axis: int = -1, *, device: Device) -> Array:
 
 def _norm_kernel(plan: Plan, x: Array, gamma: Array, *beta: Array, name: str, eps: float, key: Any) -> Array:
     def row_mean(terms: Array) -> Array:
-        return materialize(scale_by_count(execute(terms, -1, plan.order)[..., None], x.shape[-1]))
+        return scale_by_count(execute(terms, -1, plan.order)[..., None], x.shape[-1])
 
-    x = load_term(x)
-    if name == "layer_norm":
-        x = fused("sub", x, row_mean(x))
-    scale = fused("div", 1.0, fused("sqrt", fused("add", row_mean(fused("mul", x, x)), eps)))
+    x = fused("sub", load_term(x), materialize(row_mean(x))) if name == "layer_norm" else load_term(x)
+    variance = row_mean(materialize(fused("mul", x, x)))
+    scale = fused("div", 1.0, fused("sqrt", fused("add", variance, eps)))
     y = fused("mul", fused("mul", x, materialize(scale)), load_term(gamma))
     return finish(plan, fused("add", y, load_term(beta[0])) if beta else y)
 
