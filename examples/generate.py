@@ -7,7 +7,6 @@ vocabulary depends on the batch. `toy`, which is not a real chip, shows what a w
 """
 
 import argparse
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,14 +16,17 @@ import numpy as np
 import jnpu
 
 PROMPT = "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\n"
-Model = Callable[..., Any]
 
 
 def greedy(
-    model: Model, config: llama.Config, weights: Any, prompts: np.ndarray, steps: int, slots: int
+    device: jnpu.Device, config: llama.Config, weights: Any, prompts: np.ndarray, steps: int, slots: int
 ) -> np.ndarray:
     """The log-probabilities `[batch, steps, vocabulary]` from which each new token is picked."""
-    cache, tokens, start, history = llama.empty_cache(config, len(prompts), slots), prompts, 0, []
+    model, cache = (
+        jnpu.emulate(llama.forward, device),
+        jnpu.emulate(llama.empty_cache, device)(config, len(prompts), slots),
+    )
+    tokens, start, history = prompts, 0, []
     for _ in range(steps):
         log_probabilities, cache = model(config, weights, tokens, cache, jnp.int32(start))
         history.append(np.asarray(log_probabilities)[:, -1])
@@ -37,14 +39,14 @@ def variations(
 ) -> dict[str, np.ndarray]:
     """One prompt's log-probabilities, computed in four ways."""
     model, rng, slots = jnpu.emulate(llama.forward, device), np.random.default_rng(0), len(prompt) + steps
-    alone = greedy(model, config, weights, prompt[None], steps, slots)[0]
+    alone = greedy(device, config, weights, prompt[None], steps, slots)[0]
     batch, row = rng.integers(config.vocabulary, size=(8, len(prompt))), rng.integers(1, 8)
     batch[row] = prompt
     whole = np.concatenate([prompt, alone[:-1].argmax(-1)])
     return {
         "alone": alone,
-        "among 7 neighbours": greedy(model, config, weights, batch, steps, slots)[row],
-        "with spare cache slots": greedy(model, config, weights, prompt[None], steps, slots + 300)[0],
+        "among 7 neighbours": greedy(device, config, weights, batch, steps, slots)[row],
+        "with spare cache slots": greedy(device, config, weights, prompt[None], steps, slots + 300)[0],
         "as one prefill": np.asarray(model(config, weights, whole[None])[0])[0, -steps:],
     }
 

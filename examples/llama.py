@@ -12,13 +12,21 @@ from safetensors.flax import load_file
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Weights = dict[str, Any]
-Cache = tuple[Array, Array]
 
+# As in serving engines, projections of one input share a matmul.
 _NAMES = {
-    **{name: f"self_attn.{name}_proj" for name in "qkvo"},
-    **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
-    **{"attn_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"},
+    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "o": ("self_attn.o_proj",),
+    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
+    "down": ("mlp.down_proj",),
+    "attn_norm": ("input_layernorm",),
+    "mlp_norm": ("post_attention_layernorm",),
 }
+
+
+class Cache(NamedTuple):
+    keys_and_values: Array  # [layers, batch, 2 * kv heads, slots, head size]
+    rotary: Array  # The cosines and sines of every slot: [2, slots, head size]
 
 
 class Config(NamedTuple):
@@ -39,8 +47,8 @@ class Config(NamedTuple):
 def weight_shapes(config: Config, dtype: Any = jnp.bfloat16) -> Weights:
     """The weights as shapes only, with the layers stacked on axis 0."""
     width, kv = config.width, config.kv_heads * config.head_size
-    layer = {"q": (width, width), "k": (width, kv), "v": (width, kv), "o": (width, width)}
-    layer |= {"gate": (width, config.hidden), "up": (width, config.hidden), "down": (config.hidden, width)}
+    layer = {"qkv": (width, width + 2 * kv), "o": (width, width)}
+    layer |= {"gate_up": (width, 2 * config.hidden), "down": (config.hidden, width)}
     layer |= {"attn_norm": (width,), "mlp_norm": (width,)}
     return {
         "embedding": jax.ShapeDtypeStruct((config.vocabulary, width), dtype),
@@ -85,9 +93,12 @@ def load(folder: Path, dtype: Any = jnp.bfloat16) -> tuple[Config, Weights]:
     )
     config = Config(*(settings[name] for name in [*fields.split(), "rope_theta", "rms_norm_eps"]))
     embedding = tensors["model.embed_tokens.weight"]
+
+    def joined(layer: int, names: tuple[str, ...]) -> Array:
+        return jnp.concatenate([tensors[f"model.layers.{layer}.{name}.weight"] for name in names]).T
+
     layers = {
-        ours: jnp.stack([tensors[f"model.layers.{i}.{theirs}.weight"].T for i in range(config.layers)])
-        for ours, theirs in _NAMES.items()
+        ours: jnp.stack([joined(i, names) for i in range(config.layers)]) for ours, names in _NAMES.items()
     }
     head = tensors.get("lm_head.weight", embedding).T
     weights = {"embedding": embedding, "layers": layers, "norm": tensors["model.norm.weight"], "head": head}
@@ -95,8 +106,10 @@ def load(folder: Path, dtype: Any = jnp.bfloat16) -> tuple[Config, Weights]:
 
 
 def empty_cache(config: Config, batch: int, slots: int, dtype: Any = jnp.bfloat16) -> Cache:
-    zeros = jnp.zeros((config.layers, batch, config.kv_heads, slots, config.head_size), dtype)
-    return zeros, zeros
+    frequencies = config.rope_theta ** (-jnp.arange(0, config.head_size, 2, jnp.float32) / config.head_size)
+    angles = jnp.tile(jnp.outer(jnp.arange(slots, dtype=jnp.float32), frequencies), 2)
+    zeros = jnp.zeros((config.layers, batch, 2 * config.kv_heads, slots, config.head_size), dtype)
+    return Cache(zeros, jnp.stack([jnp.cos(angles), jnp.sin(angles)]).astype(dtype))
 
 
 def rms_norm(config: Config, x: Array, gamma: Array) -> Array:
@@ -106,38 +119,31 @@ def rms_norm(config: Config, x: Array, gamma: Array) -> Array:
     ]
 
 
-def rotary_table(config: Config, positions: Array, dtype: Any) -> tuple[Array, Array]:
-    frequencies = config.rope_theta ** (-jnp.arange(0, config.head_size, 2, jnp.float32) / config.head_size)
-    angles = jnp.tile(jnp.outer(positions.astype(jnp.float32), frequencies), 2)[None, None]
-    return jnp.cos(angles).astype(dtype), jnp.sin(angles).astype(dtype)
-
-
 def layer(
-    config: Config, weights: Weights, x: Array, cache: Cache, positions: Array, rotary: Any
-) -> tuple[Array, Cache]:
+    config: Config, weights: Weights, x: Array, stored: Array, start: Any, rotary: Array
+) -> tuple[Array, Array]:
     batch, tokens, _ = x.shape
-
-    def heads(y: Array) -> Array:
-        return y.reshape(batch, tokens, -1, config.head_size).swapaxes(1, 2)
-
-    def rotate(y: Array) -> Array:
-        first, second = jnp.split(y, 2, -1)
-        return y * rotary[0] + jnp.concatenate([-second, first], -1) * rotary[1]
-
     with jax.named_scope("attn"):
-        h = rms_norm(config, x, weights["attn_norm"])
-        q = rotate(heads(h @ weights["q"])).reshape(batch, config.kv_heads, -1, tokens, config.head_size)
-        keys = lax.dynamic_update_slice_in_dim(cache[0], rotate(heads(h @ weights["k"])), positions[0], 2)
-        values = lax.dynamic_update_slice_in_dim(cache[1], heads(h @ weights["v"]), positions[0], 2)
+        projected = rms_norm(config, x, weights["attn_norm"]) @ weights["qkv"]
+        qk, v = jnp.split(
+            projected.reshape(batch, tokens, -1, config.head_size).swapaxes(1, 2),
+            [config.heads + config.kv_heads],
+            1,
+        )
+        first, second = jnp.split(qk, 2, -1)
+        qk = qk * rotary[0, None, None] + jnp.concatenate([-second, first], -1) * rotary[1, None, None]
+        q, k = jnp.split(qk, [config.heads], 1)
+        stored = lax.dynamic_update_slice_in_dim(stored, jnp.concatenate([k, v], 1), start, 2)
+        keys, values = jnp.split(stored, 2, 1)
+        q = q.reshape(batch, config.kv_heads, -1, tokens, config.head_size)
         scores = jnp.einsum("bhgtd,bhsd->bhgts", q, keys, preferred_element_type=jnp.float32)
-        visible = jnp.arange(keys.shape[2])[None] <= positions[:, None]
+        visible = jnp.arange(keys.shape[2])[None] <= start + jnp.arange(tokens)[:, None]
         attention = jax.nn.softmax(jnp.where(visible, scores * config.head_size**-0.5, -jnp.inf))
         mixed = jnp.einsum("bhgts,bhsd->bthgd", attention.astype(x.dtype), values)
         x = x + mixed.reshape(batch, tokens, -1) @ weights["o"]
     with jax.named_scope("mlp"):
-        h = rms_norm(config, x, weights["mlp_norm"])
-        gated = jax.nn.silu(h @ weights["gate"]) * (h @ weights["up"])
-        return x + gated @ weights["down"], (keys, values)
+        gate, up = jnp.split(rms_norm(config, x, weights["mlp_norm"]) @ weights["gate_up"], 2, -1)
+        return x + (jax.nn.silu(gate) * up) @ weights["down"], stored
 
 
 def forward(
@@ -149,23 +155,26 @@ def forward(
     unroll: bool = False,
 ) -> tuple[Array, Cache]:
     """Float32 log-probabilities after each of `tokens[batch, n]`, which take the positions from `start` on."""
-    x, positions = weights["embedding"][tokens], start + jnp.arange(tokens.shape[1])
+    x = weights["embedding"][tokens]
     cache = cache or empty_cache(config, *tokens.shape, x.dtype)
-    rotary = rotary_table(config, positions, x.dtype)
+    rotary, stacks = (
+        lax.dynamic_slice_in_dim(cache.rotary, start, tokens.shape[1], 1),
+        (weights["layers"], cache.keys_and_values),
+    )
 
-    def step(x: Array, per_layer: tuple[Weights, Cache]) -> tuple[Array, Cache]:
-        return layer(config, per_layer[0], x, per_layer[1], positions, rotary)
+    def step(x: Array, own: tuple[Weights, Array]) -> tuple[Array, Array]:
+        return layer(config, own[0], x, own[1], start, rotary)
 
     if unroll:
-        caches = []
+        parts = []
         for i in range(config.layers):
-            x, own = step(x, jax.tree.map(lambda stack, i=i: stack[i], (weights["layers"], cache)))
-            caches.append(own)
-        cache = jax.tree.map(lambda *parts: jnp.stack(parts), *caches)
+            x, part = step(x, jax.tree.map(lambda stack, i=i: stack[i], stacks))
+            parts.append(part)
+        stored = jnp.stack(parts)
     else:
-        x, cache = lax.scan(step, x, (weights["layers"], cache))
+        x, stored = lax.scan(step, x, stacks)
     with jax.named_scope("head"):
         logits = jnp.dot(
             rms_norm(config, x, weights["norm"]), weights["head"], preferred_element_type=jnp.float32
         )
-        return jax.nn.log_softmax(logits), cache
+        return jax.nn.log_softmax(logits), Cache(stored, cache.rotary)
