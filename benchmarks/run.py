@@ -70,30 +70,16 @@ def matmul() -> None:
         op = functools.partial(ops.matmul, device=device, transpose_b=transposed)
         operands = normal(m, k, dtype=dtype), normal(*((n, k) if transposed else (k, n)), dtype=dtype)
         stage = jnpu.plan(op, *operands).stages[0]
-        kind = (
-            " tail"
-            if stage.tail
-            else " rotated"
-            if not stage.uniform
-            else " split"
-            if stage.order.span
-            else ""
-        )
+        kind = " tail" if stage.tail else " rotated" if not stage.uniform else " split" if stage.order.span else ""
         name = f"{m}x{k}x{n} {'hf32' if device.hf32 else dtype} {device.soc.family[6:]} L{device.level}{kind}"
-        report(
-            name + " transposed" * transposed,
-            jitted(op, *operands),
-            jitted(jnp.dot, normal(m, k), normal(k, n)),
-        )
+        report(name + " transposed" * transposed, jitted(op, *operands), jitted(jnp.dot, normal(m, k), normal(k, n)))
 
 
 def rows() -> None:
     x = normal(2048, 4096)
     report("sum [2048,4096]", jitted(lambda x: ops.sum(x, -1, device=A2), x), jitted(lambda x: x.sum(-1), x))
     report("softmax [2048,4096]", jitted(lambda x: ops.softmax(x, device=A2), x), jitted(jax.nn.softmax, x))
-    report(
-        "emulated softmax [2048,4096]", jitted(jnpu.emulate(jax.nn.softmax, A2), x), jitted(jax.nn.softmax, x)
-    )
+    report("emulated softmax [2048,4096]", jitted(jnpu.emulate(jax.nn.softmax, A2), x), jitted(jax.nn.softmax, x))
     a, b = normal(2**22), normal(2**22) + 3
     for device in (A2, A5):
         report(
@@ -133,12 +119,7 @@ def model() -> None:
     ):
         thunks, compiling = [], []
         for (fn, dtype), own in zip(sides, weights):
-            args = (
-                own,
-                jnp.ones((batch, tokens), int),
-                llama.empty_cache(config, batch, 128, dtype),
-                jnp.int32(0),
-            )
+            args = (own, jnp.ones((batch, tokens), int), llama.empty_cache(config, batch, 128, dtype), jnp.int32(0))
             thunks.append(jitted(fn, *args))
             compiling.append(functools.partial(compile_afresh, fn, args))
         report(name, *thunks)
@@ -153,7 +134,8 @@ def sweep() -> None:
     (looped,) = fastest(lambda: [np.asarray(one(key, *args)) for key in keys])
     swept = seconds(lambda: jnpu.sweep(gradient, *args, devices=[device], runs=runs, progress=False))
     print(
-        f"sweep: {runs / swept:,.0f} runs/s with compilation; a Python loop over jit: {len(keys) / looped:,.0f} runs/s without"
+        f"sweep: {runs / swept:,.0f} runs/s with compilation; "
+        f"a Python loop over jit: {len(keys) / looped:,.0f} runs/s without"
     )
 
 
@@ -187,11 +169,7 @@ def ways() -> None:
             "cumsum": (ops.cumsum, lambda x: x.cumsum(1), [x]),
             "log_softmax": (ops.log_softmax, jax.nn.log_softmax, [x]),
             "layer_norm": (ops.layer_norm, jax.nn.standardize, [x]),
-            "attention": (
-                ops.attention,
-                lambda q, k, v: jax.nn.softmax(q @ k.mT / 40**0.5) @ v,
-                [q, cache, cache],
-            ),
+            "attention": (ops.attention, lambda q, k, v: jax.nn.softmax(q @ k.mT / 40**0.5) @ v, [q, cache, cache]),
             "conv2d": (ops.conv2d, lambda x, w: lax.conv(x, w, (1, 1), "VALID"), [image, kernel]),
             "index_add": (
                 lambda x, device: ops.index_add(x[:5], index, x, device=device),
@@ -212,34 +190,24 @@ def ways() -> None:
     def mapped(fn: Any) -> Any:
         return lambda x, *rest: jax.vmap(lambda x: fn(x, *rest))(jnp.stack([x, -x]))
 
-    print(
-        f"{'time over plain float32 JAX':28}{'eager':>8}{'jit':>8}{'vmap':>8}{'grad':>8}{'emulate':>8}{'jit ms':>10}"
-    )
+    print(f"{'time over plain float32 JAX':28}{'eager':>8}{'jit':>8}{'vmap':>8}{'grad':>8}{'emulate':>8}{'jit ms':>10}")
     for n in (5, 370, 3700):
         for name, (op, plain, args) in cases(n).items():
             ours, wide = functools.partial(op, device=A2), [x.astype(jnp.float32) for x in args]
             pairs = [(functools.partial(ours, *args), functools.partial(plain, *wide))]
-            pairs += [
-                (jitted(way(ours), *args), jitted(way(plain), *wide))
-                for way in (lambda fn: fn, mapped, summed)
-            ]
+            pairs += [(jitted(way(ours), *args), jitted(way(plain), *wide)) for way in (lambda fn: fn, mapped, summed)]
             pairs += [(functools.partial(jnpu.emulate(plain, A2), *args), pairs[1][1])]
             times = [fastest(*pair, budget=0.15) for pair in pairs]
             print(
-                f"{name:14}{n:5} rows    "
-                + "".join(f"{a / b:8.1f}" for a, b in times)
-                + f"{times[1][0] * 1e3:10.3f}",
+                f"{name:14}{n:5} rows    " + "".join(f"{a / b:8.1f}" for a, b in times) + f"{times[1][0] * 1e3:10.3f}",
                 flush=True,
             )
 
 
 def startup() -> None:
-    timer = (
-        "import time, jax, jax.numpy; t = time.perf_counter(); import jnpu; print(time.perf_counter() - t)"
-    )
-    print(
-        f"import jnpu after jax: {min(float(subprocess.check_output([sys.executable, '-c', timer])) for _ in range(5)):.3f} s"
-    )
+    timer = "import time, jax, jax.numpy; t = time.perf_counter(); import jnpu; print(time.perf_counter() - t)"
+    times = [float(subprocess.check_output([sys.executable, "-c", timer])) for _ in range(5)]
+    print(f"import jnpu after jax: {min(times):.3f} s")
     demo = [sys.executable, "-m", "jnpu", "demo"]
     print(f"jnpu demo: {seconds(lambda: subprocess.check_output(demo)):.1f} s")
 
@@ -249,8 +217,6 @@ GROUPS = {group.__name__: group for group in (matmul, rows, random, model, sweep
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(GROUPS):
         sys.exit(f"Unknown group {unknown.pop()!r}. Choose from {', '.join(GROUPS)}.")
-    print(
-        f"JAX {jax.__version__} on {jax.default_backend()}; the columns are jnpu, plain JAX and their ratio"
-    )
+    print(f"JAX {jax.__version__} on {jax.default_backend()}; the columns are jnpu, plain JAX and their ratio")
     for group in sys.argv[1:] or GROUPS:
         GROUPS[group]()

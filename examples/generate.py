@@ -24,7 +24,7 @@ def greedy(
     """The log-probabilities `[batch, steps, vocabulary]` from which each new token is picked."""
     model, cache = (
         jnpu.emulate(llama.forward, device),
-        jnpu.emulate(llama.empty_cache, device)(config, len(prompts), slots),
+        jnpu.emulate(llama.empty_cache, device)(config, len(prompts), slots, weights["norm"].dtype),
     )
     tokens, start, history = prompts, 0, []
     for _ in range(steps):

@@ -48,9 +48,7 @@ class Comparison:
     @property
     def cosine(self) -> float:
         cross, left, right = self._products
-        return (
-            min(1.0, cross / math.sqrt(left) / math.sqrt(right)) if left and right else float(left == right)
-        )
+        return min(1.0, cross / math.sqrt(left) / math.sqrt(right)) if left and right else float(left == right)
 
     def __bool__(self) -> bool:
         return self.equal
@@ -86,10 +84,7 @@ def ulps(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 def _merged(parts: list[Comparison], leaves: dict[str, Comparison]) -> Comparison:
     first = next((part for part in parts if part.count), None)
-    worst = (
-        max((getattr(part, name) for part in parts), default=0.0)
-        for name in ("max_ulps", "max_abs", "max_rel")
-    )
+    worst = (max((getattr(part, name) for part in parts), default=0.0) for name in ("max_ulps", "max_abs", "max_rel"))
     products: Any = tuple(math.fsum(part._products[i] for part in parts) for i in range(3))
     size, count = sum(part.size for part in parts), sum(part.count for part in parts)
     where = (None, None) if first is None else (first.first_path, first.first_index)
@@ -97,9 +92,7 @@ def _merged(parts: list[Comparison], leaves: dict[str, Comparison]) -> Compariso
 
 
 @np.errstate(all="ignore")
-def _compare_chunk(
-    x: np.ndarray, y: np.ndarray, path: str, offset: int, shape: tuple[int, ...]
-) -> Comparison:
+def _compare_chunk(x: np.ndarray, y: np.ndarray, path: str, offset: int, shape: tuple[int, ...]) -> Comparison:
     """`x` and `y` are [elements, parts]: a complex element has two parts."""
     differs = np.flatnonzero((_words(x) != _words(y)).any(1))
     a, b = x.astype(np.float64).ravel(), y.astype(np.float64).ravel()
@@ -115,14 +108,7 @@ def _compare_chunk(
     relative = np.where(gap == 0, 0, np.nan_to_num(gap / np.maximum(abs(a), abs(b)), nan=np.inf))
     index = tuple(map(int, np.unravel_index(offset + differs[0], shape)))
     return Comparison(
-        len(x),
-        len(differs),
-        float(apart.max()),
-        float(gap.max()),
-        float(relative.max()),
-        path,
-        index,
-        products,
+        len(x), len(differs), float(apart.max()), float(gap.max()), float(relative.max()), path, index, products
     )
 
 
@@ -143,11 +129,7 @@ def _compare_leaf(x: Any, y: Any, path: str) -> Comparison:
         )
     a, b = (v.ravel().view(v.real.dtype).reshape(-1, 1 + (v.dtype.kind == "c")) for v in (x, y))
     return _merged(
-        [
-            _compare_chunk(a[i : i + _CHUNK], b[i : i + _CHUNK], path, i, x.shape)
-            for i in range(0, len(a), _CHUNK)
-        ],
-        {},
+        [_compare_chunk(a[i : i + _CHUNK], b[i : i + _CHUNK], path, i, x.shape) for i in range(0, len(a), _CHUNK)], {}
     )
 
 
@@ -157,17 +139,11 @@ def compare(x: Any, y: Any) -> Comparison:
     Equal bits on one input do not show that two orders are the same: a reordered bfloat16 matmul
     changes very few outputs. `jnpu.audit` compares the orders themselves.
     """
-    left, right = (
-        {jax.tree_util.keystr(p): leaf for p, leaf in jax.tree.leaves_with_path(tree)} for tree in (x, y)
-    )
+    left, right = ({jax.tree_util.keystr(p): leaf for p, leaf in jax.tree.leaves_with_path(tree)} for tree in (x, y))
     if left.keys() != right.keys():
         lone = [path or "(the root)" for path in sorted(left.keys() ^ right.keys())]
         raise ArgumentError(f"The two have different structures. Only one of them has {', '.join(lone[:5])}.")
     # A module's activation functions and names are leaves too; equal ones are not numbers to compare.
-    static = {
-        path
-        for path, leaf in left.items()
-        if (callable(leaf) or isinstance(leaf, str)) and leaf == right[path]
-    }
+    static = {path for path, leaf in left.items() if (callable(leaf) or isinstance(leaf, str)) and leaf == right[path]}
     leaves = {path: _compare_leaf(left[path], right[path], path) for path in left if path not in static}
     return _merged(list(leaves.values()), {} if list(leaves) == [""] else leaves)

@@ -24,6 +24,6 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     return len(constants), len(carries)
 
 
-def size_at(size: Any, **variables: int) -> int:
+def size_at(size: Any, **variables: Any) -> int:
     """The value of a possibly symbolic axis size."""
     return int(size._evaluate(variables)) if jax.export.is_symbolic_dim(size) else size

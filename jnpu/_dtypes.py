@@ -22,10 +22,7 @@ FLOATS = (F32, F16, BF16)
 
 _SHORT = {
     **{"bool": BOOL, "bf16": BF16},
-    **{
-        f"{t.kind}{8 * t.itemsize}": t
-        for t in (I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64, C64, C128)
-    },
+    **{f"{t.kind}{8 * t.itemsize}": t for t in (I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64, C64, C128)},
 }
 _ABBREVIATIONS = {dtype: short for short, dtype in _SHORT.items()}
 _SPELLINGS = _SHORT | {"fp16": F16, "fp32": F32, "fp64": F64, "float": F32}

@@ -25,7 +25,5 @@ def plan(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     """
     found = plans(op, *args, **kwargs)
     if len(found) != 1:
-        raise ArgumentError(
-            f"jnpu.plan takes one op of jnpu.ops, but this call has {len(found)}. Use jnpu.plans."
-        )
+        raise ArgumentError(f"jnpu.plan takes one op of jnpu.ops, but this call has {len(found)}. Use jnpu.plans.")
     return found[0]

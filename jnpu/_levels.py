@@ -41,9 +41,7 @@ class LevelTable:
 
         lines = [f"{self.soc}: share of float32 outputs whose bits change (emulated)", ""]
         lines.append(" " * 7 + "".join(f"{column.name:>14}" for column in self.columns))
-        lines += [
-            f"level {level}" + "".join(cell(c.shares[level]) for c in self.columns) for level in range(4)
-        ]
+        lines += [f"level {level}" + "".join(cell(c.shares[level]) for c in self.columns) for level in range(4)]
         for column in self.columns:
             lines += ["", f"{column.name}: {column.workload}", f"  {column.cause}"]
         if self.soc.max_level < 3:
@@ -60,8 +58,7 @@ def _column(
     except DtypeError as error:
         return Column(name, workload, str(error).splitlines()[0], (None,) * 4)
     shares = [
-        compare(*pair(functools.partial(op, device=Device(soc, level)))).changed
-        for level in range(soc.max_level + 1)
+        compare(*pair(functools.partial(op, device=Device(soc, level)))).changed for level in range(soc.max_level + 1)
     ]
     return Column(name, workload, f"{stage.cause} ({stage.basis})", (*shares, *[None] * (3 - soc.max_level)))
 
@@ -83,15 +80,27 @@ def measure_levels(soc: str | Soc = "ascend910b") -> LevelTable:
         normal(64, 128256),
     )
     run = _column(
-        chip, "run", "index_add of 2048 rows into f32[64,512], two runs",
-        ops.index_add, scatter, lambda op: [op(*scatter, key=key) for key in (0, 1)],
-    )  # fmt: skip
+        chip,
+        "run",
+        "index_add of 2048 rows into f32[64,512], two runs",
+        ops.index_add,
+        scatter,
+        lambda op: [op(*scatter, key=key) for key in (0, 1)],
+    )
     position = _column(
-        chip, "row position", f"{Spec.of(copies)} @ {Spec.of(weights)} on copies of one row, first against last",
-        functools.partial(ops.matmul, out_dtype=F32), (copies, weights), lambda op: np.asarray(op(copies, weights))[[0, -1]],
-    )  # fmt: skip
+        chip,
+        "row position",
+        f"{Spec.of(copies)} @ {Spec.of(weights)} on copies of one row, first against last",
+        functools.partial(ops.matmul, out_dtype=F32),
+        (copies, weights),
+        lambda op: np.asarray(op(copies, weights))[[0, -1]],
+    )
     batch = _column(
-        chip, "batch size", f"row sums of {Spec.of(logits)}, each row alone against in the batch",
-        functools.partial(ops.sum, axis=-1), (logits[0],), lambda op: (jax.vmap(op)(logits), op(logits)),
-    )  # fmt: skip
+        chip,
+        "batch size",
+        f"row sums of {Spec.of(logits)}, each row alone against in the batch",
+        functools.partial(ops.sum, axis=-1),
+        (logits[0],),
+        lambda op: (jax.vmap(op)(logits), op(logits)),
+    )
     return LevelTable(chip, (run, position, batch))

@@ -26,9 +26,7 @@ _WIDE = (
     "The black box adds all its terms with more precision than float32, so their order leaves no trace. "
     "If it is one wide step of a cube, reveal more terms."
 )
-_NO_TREE = (
-    "The black box is not a fixed tree of float32 additions; it may sort, scale or compensate its terms."
-)
+_NO_TREE = "The black box is not a fixed tree of float32 additions; it may sort, scale or compensate its terms."
 
 
 class _Prober:
@@ -101,18 +99,14 @@ def reveal(black_box: Callable[[np.ndarray], Any], n: int) -> Tree:
     def total(x: np.ndarray) -> float:
         result = np.asarray(black_box(x.copy()))
         if result.size != 1 or result.dtype.kind not in "fiuV":
-            raise RevealError(
-                f"The black box must return one number, but returned {result.dtype}{list(result.shape)}."
-            )
+            raise RevealError(f"The black box must return one number, but returned {result.dtype}{list(result.shape)}.")
         return float(result.item())
 
     rng = np.random.default_rng(0)
     samples = np.ldexp(rng.standard_normal((_CHECKS, n), F32), rng.integers(-4, 5, (_CHECKS, n), np.int8))
     first, second = ([total(x) for x in samples] for _ in range(2))
     if not np.array_equal(first, second, equal_nan=True):
-        raise RevealError(
-            "The black box gives different sums for the same terms, so it has no one order. Try level 1."
-        )
+        raise RevealError("The black box gives different sums for the same terms, so it has no one order. Try level 1.")
     prober = _Prober(total, n)
     with np.errstate(over="ignore", invalid="ignore"):
         roots, _ = prober.build(list(range(n)), n)

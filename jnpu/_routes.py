@@ -55,9 +55,7 @@ def placements(frame: Frame, policy: Policy, in_rule: bool = False) -> Iterator[
         except (DtypeError, UnmodelledOpError) as error:
             dtypes = tuple(dict.fromkeys(str(aval.dtype) for aval in node.inputs))
             refused = isinstance(error, DtypeError)
-            yield Placement(
-                node.name, dtypes, "refused" if refused else "unknown", node.source, str(error) * refused
-            )
+            yield Placement(node.name, dtypes, "refused" if refused else "unknown", node.source, str(error) * refused)
 
 
 def routes(fn: Callable[..., Any], /, *args: Any, device: Device, everything: bool = False) -> Placements:

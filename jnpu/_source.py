@@ -6,19 +6,7 @@ import sys
 import sysconfig
 from typing import Any
 
-_LIBRARIES = (
-    "jax",
-    "jaxlib",
-    "jnpu",
-    "chex",
-    "flax",
-    "equinox",
-    "optax",
-    "haiku",
-    "einops",
-    "torch",
-    "torchax",
-)
+_LIBRARIES = ("jax", "jaxlib", "jnpu", "chex", "flax", "equinox", "optax", "haiku", "einops", "torch", "torchax")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = (sysconfig.get_path("purelib") + os.sep, sysconfig.get_path("platlib") + os.sep)
 
@@ -43,9 +31,7 @@ UNKNOWN = Source("<unknown>", 0, "?")
 
 
 def _inside(file: str, package: str) -> bool:
-    return any(
-        file.startswith(folder + os.sep) for folder in getattr(sys.modules.get(package), "__path__", ())
-    )
+    return any(file.startswith(folder + os.sep) for folder in getattr(sys.modules.get(package), "__path__", ()))
 
 
 @functools.cache

@@ -61,14 +61,10 @@ class Sweep:
 
     def __repr__(self) -> str:
         width = max(len(str(device)) for device in self.devices)
-        lines = [
-            f"{'device':{width}}  {'runs':>8}  {'distinct':>8}  {'changed':>8}  {'max ulps':>8}  digest of run 0"
-        ]
+        lines = [f"{'device':{width}}  {'runs':>8}  {'distinct':>8}  {'changed':>8}  {'max ulps':>8}  digest of run 0"]
         for device, row in zip(self.devices, self.records):
             share = row["changed"][1:].mean() if len(row) > 1 else 0
-            counts = (
-                f"{len(row):8}  {len(np.unique(row['digest'])):8}  {share:8.1%}  {row['max_ulps'].max():8.0f}"
-            )
+            counts = f"{len(row):8}  {len(np.unique(row['digest'])):8}  {share:8.1%}  {row['max_ulps'].max():8.0f}"
             lines.append(f"{device!s:{width}}  {counts}  {row['digest'][0]:016x}")
         return "\n".join(lines)
 
@@ -139,9 +135,7 @@ def sweep(
     def records_on(device: Device, bar: Any) -> np.ndarray:
         def one(number: jax.Array, root: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
             fn, args, _ = call.fill(arrays)
-            return [
-                x for x in split(emulate(fn, device, derive_key(root, number), **options)(*args))[1] if x.size
-            ]
+            return [x for x in split(emulate(fn, device, derive_key(root, number), **options)(*args))[1] if x.size]
 
         many, specs = jax.vmap(one, (0, None, None)), (jax.P("runs"), jax.P(), jax.P())
         if len(local) > 1:
@@ -155,9 +149,7 @@ def sweep(
             bar.update(min(len(batch), bar.total - bar.n))
         return np.concatenate(parts)[len(numbers) - share : len(numbers)]
 
-    with tqdm(
-        total=batches.size * len(chips), unit="run", disable=None if progress is None else not progress
-    ) as bar:
+    with tqdm(total=batches.size * len(chips), unit="run", disable=None if progress is None else not progress) as bar:
         records = np.stack([records_on(device, bar) for device in chips])
     if processes > 1:
         from jax.experimental.multihost_utils import process_allgather

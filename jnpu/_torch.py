@@ -37,9 +37,7 @@ class TorchFunction:
         # Output classes are pytrees to torch but not to JAX, and caches are pytrees to neither.
         if isinstance(result, dict):
             result = {
-                name: value
-                for name, value in result.items()
-                if all(map(torch.is_tensor, _pytree.tree_leaves(value)))
+                name: value for name, value in result.items() if all(map(torch.is_tensor, _pytree.tree_leaves(value)))
             }
         return environment.t2j_iso(result)
 
@@ -59,9 +57,7 @@ def from_torch(module: Any) -> TorchFunction:
         import torch
         import torchax  # noqa: F401
     except ImportError as error:
-        raise MissingExtraError(
-            f'from_torch needs the torch extra: pip install ".[torch]" ({error}).'
-        ) from None
+        raise MissingExtraError(f'from_torch needs the torch extra: pip install ".[torch]" ({error}).') from None
     if not isinstance(module, torch.nn.Module):
         raise ArgumentError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}.")
 

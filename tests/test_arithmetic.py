@@ -38,14 +38,12 @@ def test_the_950_flushes_and_old_chips_saturate(dtype):
     assert_same_bits(ops.real_div(a, b, device=A5), reference.store(exact, dtype))
     if dtype != BF16:
         assert_same_bits(
-            ops.real_div(a, b, device=OLD),
-            reference.store(a.astype(F32) / b.astype(F32), dtype, saturate=True),
+            ops.real_div(a, b, device=OLD), reference.store(a.astype(F32) / b.astype(F32), dtype, saturate=True)
         )
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs"),
-    [(ops.add, np.add), (ops.sub, np.subtract), (ops.mul, np.multiply), (ops.div, np.divide)],
+    ("ours", "theirs"), [(ops.add, np.add), (ops.sub, np.subtract), (ops.mul, np.multiply), (ops.div, np.divide)]
 )
 def test_float64_keeps_its_subnormals(ours, theirs):
     a, b = random_bits(0, 200_000, F64), random_bits(1, 200_000, F64)
@@ -87,9 +85,7 @@ def test_which_chips_round_a_scalar_first(op, dtype, rounds_on):
         np.linspace(0.01, 3, 5000).astype(dtype),
         getattr(np, {"sub": "subtract", "mul": "multiply", "div": "divide"}.get(op.__name__, "add")),
     )
-    rounded, kept = (
-        fn(x.astype(F32), scalar).astype(dtype) for scalar in (F32.type(dtype.type(0.1)), F32.type(0.1))
-    )
+    rounded, kept = (fn(x.astype(F32), scalar).astype(dtype) for scalar in (F32.type(dtype.type(0.1)), F32.type(0.1)))
     assert (bits(rounded) != bits(kept)).any()
     for chip in ("910b", "950", *["310p"] * (dtype == F16)):
         wide = (x.astype(F32) * 10).astype(dtype) if (op, chip) == (ops.div, "950") else kept
@@ -108,9 +104,7 @@ def test_real_div_of_int32_differs_by_chip():
     for device in (A5, LITE, OLD):
         assert_same_bits(ops.real_div(a, b, device=device), np.array([3, -3], I32))
     assert_same_bits(ops.real_div(a, b, device=A5, mode=0), np.array([3.5, -3.5], F32))
-    assert_same_bits(
-        ops.real_div(a.astype(F32), b.astype(F32), device=A5, mode=1), np.array([3.5, -3.5], F32)
-    )
+    assert_same_bits(ops.real_div(a.astype(F32), b.astype(F32), device=A5, mode=1), np.array([3.5, -3.5], F32))
     assert_same_bits(ops.div(a, b, device=OLD), np.array([3.5, -3.5], F32))
     assert_same_bits(
         ops.real_div(np.array([True, False]), np.array([False]), device=A5), np.array([np.inf, np.nan], F32)
@@ -163,9 +157,7 @@ def test_trunc_and_floor():
     assert results == [[2**24, -3], [2**24 + 1, -3], [2**24 + 1, -3]]
     assert_same_bits(ops.div(a, b, device=OLD, rounding_mode="floor"), a // b)
     x = np.array([7.5, -7.5, -1e-40], F32)
-    assert_same_bits(
-        ops.div(x, np.array([2], F32), device=A2, rounding_mode="floor"), np.array([3, -4, -1], F32)
-    )
+    assert_same_bits(ops.div(x, np.array([2], F32), device=A2, rounding_mode="floor"), np.array([3, -4, -1], F32))
     assert_same_bits(ops.div(x, 2.0, device=A5, rounding_mode="trunc"), np.array([3, -3, -0.0], F32))
     assert jnpu.plan(ops.div, x, 2.0, device=A2, rounding_mode="floor").engine == "aicpu"
     by_zero = ops.div(np.array([5, -5, 2**63 - 1]), np.array([0]), device=A5, rounding_mode="trunc")
@@ -183,13 +175,7 @@ def test_64_bits_survive_with_x64_off():
         return ops.div(ops.mul(ops.add(a, 1, device=A5), 1, device=A5), b, device=A5, rounding_mode="floor")
 
     expected = (np.asarray(a) + 1) // np.asarray(b)
-    for way in (
-        fn,
-        jax.jit(fn),
-        jax.vmap(fn, (None, 0)),
-        jax.vmap(jax.jit(fn), (None, 0)),
-        jnpu.emulate(fn, A2),
-    ):
+    for way in (fn, jax.jit(fn), jax.vmap(fn, (None, 0)), jax.vmap(jax.jit(fn), (None, 0)), jnpu.emulate(fn, A2)):
         assert_same_bits(way(a, b), expected)
     with pytest.raises(jnpu.ArgumentError, match=r"jnpu\.asarray"):
         jnpu.emulate(fn, A2)(np.asarray(a), b)
@@ -200,9 +186,4 @@ def test_emulate_sees_division_already_promoted_but_ops_keep_their_rules():
         return i / i, ops.real_div(i, i, device=A5), x / 3.0, ops.div(x, 3.0, device=A5)
 
     promoted, kept, plain, by_reciprocal = jnpu.emulate(fn, A5)(np.array([7], I32), np.array([5], F32))
-    assert (promoted.dtype, kept.dtype, bits(plain)[0], bits(by_reciprocal)[0]) == (
-        F32,
-        I32,
-        0x3FD55555,
-        0x3FD55556,
-    )
+    assert (promoted.dtype, kept.dtype, bits(plain)[0], bits(by_reciprocal)[0]) == (F32, I32, 0x3FD55555, 0x3FD55556)

@@ -104,15 +104,25 @@ SEPARATE = {
     "own slot": lambda x: x.at[jnp.arange(x.shape[0]), x[:, 0].argmax(-1) % 4].set(1.0),
     "take along": lambda x: jnp.take_along_axis(x, jnp.argsort(x), -1),
     "doubled": lambda x: jnp.subtract(*jnp.split(jnp.sin(jnp.concatenate([x, 2 * x])), 2)),
-    "scan over time": lambda x: lax.scan(lambda h, row: (jnp.tanh(h @ W + row),) * 2, jnp.zeros_like(x[:, 0]), x.swapaxes(0, 1)),
+    "scan over time": lambda x: lax.scan(
+        lambda h, row: (jnp.tanh(h @ W + row),) * 2, jnp.zeros_like(x[:, 0]), x.swapaxes(0, 1)
+    ),
     "map over samples": lambda x: lax.map(lambda sample: sample.sum(), x),
     "own loop": jax.vmap(lambda x: lax.while_loop(lambda v: v.sum() < 9, lambda v: v + 1, x)),
     "per-sample gradients": jax.vmap(jax.grad(lambda x: jnp.tanh(x @ W).max())),
     "own key": jax.vmap(lambda x: jax.random.normal(jax.random.key(x.argmax()), (3,))),
-    "convnet": jax.vmap(jax.grad(lambda x: nn.max_pool(lax.conv(x[None, None], W[None, None, :2, :2], (1, 1), "SAME")[0, 0, ..., None], (2, 2)).sum())),
+    "convnet": jax.vmap(
+        jax.grad(
+            lambda x: nn.max_pool(
+                lax.conv(x[None, None], W[None, None, :2, :2], (1, 1), "SAME")[0, 0, ..., None], (2, 2)
+            ).sum()
+        )
+    ),
     "unused statistic": lambda x: (x.mean(), x)[1],
-    "ops": lambda x: ops.attention(x[:, None], x[:, None], ops.rms_norm(x, device=CURED)[:, None], device=CURED, causal=True),
-}  # fmt: skip
+    "ops": lambda x: ops.attention(
+        x[:, None], x[:, None], ops.rms_norm(x, device=CURED)[:, None], device=CURED, causal=True
+    ),
+}
 COUPLED = {
     "statistics": lambda x: x - x.mean(0, keepdims=True),
     "maximum": lambda x: x / x.max(),
@@ -173,11 +183,7 @@ def test_a_race_and_the_ring_behind_it():
         return jax.vmap(lambda part: lax.psum(part, "ranks"), 1, axis_name="ranks")(x)
 
     report = audit(fn, spec(3, 8, 64, dtype=BF16), device=Device("910_93"), max_batch=16)
-    assert summary(report) == [
-        ("run", "all_reduce", 1),
-        ("position", "all_reduce", 2),
-        ("batch", "all_reduce", 2),
-    ]
+    assert summary(report) == [("run", "all_reduce", 1), ("position", "all_reduce", 2), ("batch", "all_reduce", 2)]
     assert all(finding.witness().differs for finding in report.findings)
     assert audit(fn, spec(3, 8, 64), device=Device("910_93", 3, hccl=True), max_batch=16).cure is None
 
@@ -216,9 +222,7 @@ def everything(w, x):
 
 
 def test_reports_as_text_html_and_json():
-    report = audit(
-        everything, spec(200, 70), spec(2, 200), device=TOY, in_axes=(None, 0), host=["fft"], max_batch=64
-    )
+    report = audit(everything, spec(200, 70), spec(2, 200), device=TOY, in_axes=(None, 0), host=["fft"], max_batch=64)
     for expected in (
         "not a real chip",
         "batch sizes 1 to 64",
@@ -281,9 +285,7 @@ LAYERS = {
 
 @settings(max_examples=25)
 @given(
-    st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=3),
-    st.sampled_from([6, 40, 130]),
-    st.integers(0, 3),
+    st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=3), st.sampled_from([6, 40, 130]), st.integers(0, 3)
 )
 def test_the_audit_agrees_with_emulation(names, width, level):
     def program(x):

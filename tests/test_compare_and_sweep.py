@@ -43,11 +43,7 @@ def test_compare_names_the_leaf():
     y = jax.tree.map(lambda leaf: leaf if callable(leaf) else leaf.copy(), x)
     y["b"][0][-1] = 1
     result = compare(x, y)
-    assert (result.first_path, result.first_index, result.leaves["['a']"].equal) == (
-        "['b'][0]",
-        (2**18 + 4,),
-        True,
-    )
+    assert (result.first_path, result.first_index, result.leaves["['a']"].equal) == ("['b'][0]", (2**18 + 4,), True)
     with pytest.raises(jnpu.ArgumentError, match=r"f64\[3\] and f32\[3\] at \['a'\]"):
         compare(x, y | {"a": np.zeros(3, F32)})
     with pytest.raises(jnpu.ArgumentError, match=r"Only one of them has \['c'\]"):
@@ -71,15 +67,10 @@ def test_a_sweep_records_runs_that_can_be_replayed(caplog):
     assert sum("Compiling jit(one)" in message for message in caplog.messages) == 2
     assert list(result.distinct.values()) == [1301, 1]
     first, last = (
-        jnpu.emulate(scattered, Device("910b"), result.key(run))(normal(0, 64, 8))["sums"]
-        for run in (0, 1300)
+        jnpu.emulate(scattered, Device("910b"), result.key(run))(normal(0, 64, 8))["sums"] for run in (0, 1300)
     )
     table = result.to_pandas().set_index(["level", "run"])
-    assert table.loc[0, 1300].tolist()[-3:] == [
-        changed(first, last),
-        compare(first, last).max_ulps,
-        last[0, 0],
-    ]
+    assert table.loc[0, 1300].tolist()[-3:] == [changed(first, last), compare(first, last).max_ulps, last[0, 0]]
     assert (small_sweep(runs=3).records == result.records[:, :3]).all()
 
 
@@ -104,11 +95,7 @@ def test_two_processes_equal_one(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [
-        ({"runs": 10**9}, "past the limit"),
-        ({"devices": []}, "at least one"),
-        ({"devices": ["910b"]}, "not a Device"),
-    ],
+    [({"runs": 10**9}, "past the limit"), ({"devices": []}, "at least one"), ({"devices": ["910b"]}, "not a Device")],
 )
 def test_bad_sweeps(options, message):
     with pytest.raises(jnpu.Error, match=message):

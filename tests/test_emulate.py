@@ -29,13 +29,10 @@ def runs_differ(fn, device, *args):
 def test_the_embedding_gradient_races_on_the_910b_at_level_0():
     args = normal(0, 8, 32), TOKENS, normal(1, 512, 32)
     verdicts = [
-        runs_differ(jax.grad(lookup_loss), Device(*where), *args)
-        for where in (("910b", 0), ("910b", 1), ("950", 0))
+        runs_differ(jax.grad(lookup_loss), Device(*where), *args) for where in (("910b", 0), ("910b", 1), ("950", 0))
     ]
     assert verdicts == [True, False, False]
-    with pytest.raises(
-        jnpu.MissingKeyError, match=f"embedding_backward(?s:.*):{line_of(lookup_loss, 'return')}"
-    ):
+    with pytest.raises(jnpu.MissingKeyError, match=f"embedding_backward(?s:.*):{line_of(lookup_loss, 'return')}"):
         emulate(jax.grad(lookup_loss), Device("910b"))(*args)
 
 
@@ -122,15 +119,10 @@ def test_each_racing_op_gets_its_own_key(loop):
             return lax.map(once, jnp.arange(2))
         if loop == "while":
             return lax.while_loop(
-                lambda s: s[0] < 2,
-                lambda s: (s[0] + 1, s[1].at[s[0]].set(once())),
-                (0, jnp.zeros((2, 8, 32))),
+                lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1].at[s[0]].set(once())), (0, jnp.zeros((2, 8, 32)))
             )[1]
         return jnp.stack(
-            [
-                lax.cond(jnp.ones(()) > 0, once, lambda: jnp.zeros((8, 32))) if loop == "cond" else once(),
-                once(),
-            ]
+            [lax.cond(jnp.ones(()) > 0, once, lambda: jnp.zeros((8, 32))) if loop == "cond" else once(), once()]
         )
 
     raced, ordered = (emulate(twice, Device("toy", level), key=0)() for level in (0, 1))
@@ -155,9 +147,7 @@ halved_gradient.defvjp(lambda x: (x, None), lambda _, g: (g / 2,))
 
 def awkward_loss(params, tokens):
     x = params["table"][tokens]
-    x, _ = lax.scan(
-        lambda x, w: (jax.checkpoint(lambda x: jax.nn.gelu(x @ w))(x) + x, None), x, params["layers"]
-    )
+    x, _ = lax.scan(lambda x, w: (jax.checkpoint(lambda x: jax.nn.gelu(x @ w))(x) + x, None), x, params["layers"])
     x = lax.cond(x[0, 0] > 0, jax.nn.relu, jnp.sin, halved_gradient(x))
     x = ops.rms_norm(x, params["layers"][0, 0], device=Device("toy"))
     return -jax.nn.log_softmax(x @ params["table"].T)[jnp.arange(len(tokens)), tokens].mean()
@@ -167,24 +157,15 @@ def test_grad_commutes_with_emulate():
     params, device = {"table": normal(0, 8, 40), "layers": normal(1, 2, 40, 40) / 6}, Device("toy")
     inside = emulate(jax.value_and_grad(awkward_loss), device, key=5)(params, TOKENS[:50])
     assert_same_bits(jax.value_and_grad(emulate(awkward_loss, device, key=5))(params, TOKENS[:50]), inside)
-    assert_same_bits(
-        jax.jit(jax.value_and_grad(emulate(awkward_loss, device, key=5)))(params, TOKENS[:50]), inside
-    )
-    assert (
-        changed(
-            emulate(jax.grad(awkward_loss), device, key=6)(params, TOKENS[:50])["table"], inside[1]["table"]
-        )
-        > 0
-    )
+    assert_same_bits(jax.jit(jax.value_and_grad(emulate(awkward_loss, device, key=5)))(params, TOKENS[:50]), inside)
+    assert changed(emulate(jax.grad(awkward_loss), device, key=6)(params, TOKENS[:50])["table"], inside[1]["table"]) > 0
 
 
 def test_gradients_reach_closed_over_values_and_second_order():
     x = normal(0, 40)
 
     def outer(wrap):
-        return jax.grad(lambda w: jax.grad(lambda v: wrap(lambda y: jnp.tanh(y @ w) * v)(x))(w[0]))(
-            normal(1, 40) / 9
-        )
+        return jax.grad(lambda w: jax.grad(lambda v: wrap(lambda y: jnp.tanh(y @ w) * v)(x))(w[0]))(normal(1, 40) / 9)
 
     np.testing.assert_allclose(outer(lambda f: emulate(f, TOY)), outer(lambda f: f), rtol=1e-4)
 
@@ -193,9 +174,7 @@ def test_a_thousand_keys_trace_once():
     chex.clear_trace_counter()
     gradient = jax.grad(chex.assert_max_traces(lookup_loss, n=1))
     args = jax.device_put((normal(0, 8, 32), TOKENS, normal(1, 512, 32)))
-    results = {
-        np.asarray(emulate(gradient, Device("ascend910b"), key=run)(*args)).tobytes() for run in range(1000)
-    }
+    results = {np.asarray(emulate(gradient, Device("ascend910b"), key=run)(*args)).tobytes() for run in range(1000)}
     assert len(results) == 1000
 
 
@@ -252,8 +231,7 @@ def spectrum(x):
 def test_an_unmodelled_primitive_is_an_error_unless_left_to_the_host():
     x = normal(0, 8)
     with pytest.raises(
-        jnpu.UnmodelledOpError,
-        match=rf"fft.*host=\['fft'\](?s:.*)test_emulate.py:{line_of(spectrum, 'return')}",
+        jnpu.UnmodelledOpError, match=rf"fft.*host=\['fft'\](?s:.*)test_emulate.py:{line_of(spectrum, 'return')}"
     ):
         emulate(spectrum, TOY)(x)
     assert_same_bits(emulate(spectrum, TOY, host=["fft"])(x), spectrum(x))
@@ -301,12 +279,8 @@ def test_collectives_under_shard_map(inside):
         return lax.psum(y, "ranks"), lax.psum_scatter(y, "ranks", tiled=True)
 
     def sharded(fn):
-        return jax.shard_map(
-            fn, mesh=MESH, in_specs=(jax.P("ranks"), jax.P()), out_specs=(jax.P(), jax.P("ranks"))
-        )
+        return jax.shard_map(fn, mesh=MESH, in_specs=(jax.P("ranks"), jax.P()), out_specs=(jax.P(), jax.P("ranks")))
 
     results = (emulate(sharded(body), TOY) if inside else jax.jit(sharded(emulate(body, TOY))))(x, w)
-    expected = ops.all_reduce(
-        np.stack([np.asarray(ops.matmul(part, w, device=TOY)) * 3 * 3 for part in x]), device=TOY
-    )
+    expected = ops.all_reduce(np.stack([np.asarray(ops.matmul(part, w, device=TOY)) * 3 * 3 for part in x]), device=TOY)
     assert_same_bits(results, (expected, expected))

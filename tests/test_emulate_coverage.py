@@ -44,21 +44,115 @@ def pool(x, start, op, padding="SAME"):
 
 
 GROUPS = {
-    "unary": lambda x: named(jnp, "abs sign floor ceil round trunc exp exp2 expm1 sin cos tan sinh cosh tanh arctan arcsinh square cbrt reciprocal sinc deg2rad isnan signbit nan_to_num", x),
+    "unary": lambda x: named(
+        jnp, "abs sign floor ceil round trunc square cbrt reciprocal deg2rad isnan signbit nan_to_num", x
+    ),
+    "smooth": lambda x: named(jnp, "exp exp2 expm1 sin cos tan sinh cosh tanh arctan arcsinh sinc", x),
     "restricted": lambda x: named(jnp, "log log2 log10 log1p sqrt arcsin arccos arctanh", jax.nn.sigmoid(x) * 0.9),
-    "binary": lambda x: named(jnp, "add subtract multiply divide floor_divide mod maximum minimum hypot arctan2 logaddexp copysign heaviside less isclose power", abs(x) + 0.3, x[0]),
+    "binary": lambda x: named(
+        jnp, "add subtract multiply divide floor_divide mod maximum minimum power", abs(x) + 0.3, x[0]
+    ),
+    "more binary": lambda x: named(jnp, "hypot arctan2 logaddexp copysign heaviside less isclose", x, x[0]),
     "powers": lambda x: [x**2, x**3, x**-2, x**0, 2**x, abs(x) ** 0.5, x ** jnp.arange(6), jnp.polyval(x[0], x)],
-    "reductions": lambda x: named(jnp, "sum mean prod var std max argmin ptp median cumsum cumprod nansum nanmean average count_nonzero trace", x),
+    "reductions": lambda x: named(
+        jnp, "sum mean prod var std max argmin ptp median cumsum cumprod nansum nanmean average count_nonzero trace", x
+    ),
     "along an axis": lambda x: named(jnp, "sum mean prod var min argmax cumsum cumprod sort argsort flip diff", x, 1),
-    "products": lambda x: [x @ x.T, x.T @ x, x @ x[0], x[0] @ x[1], jnp.outer(x[0], x[1]), jnp.kron(x, x), jnp.einsum("ab,cb,cd->da", x, x, x), jnp.einsum("ab,ab->b", x, x), jnp.tensordot(x, x), jnp.linalg.norm(x), jnp.cov(x), jnp.convolve(x[0], x[1]), jnp.cross(x[:, :3], x[:, 3:])],
-    "movement": lambda x: [jnp.tile(x, 2), jnp.repeat(x, 2, 0), jnp.roll(x, 1), jnp.pad(x, 1, "reflect"), jnp.tril(x), jnp.diagonal(x), jnp.stack([x, x]), jnp.split(x, 2), jnp.unstack(x), x[INDEX], lax.top_k(x, 2), jnp.searchsorted(jnp.sort(x[0]), x[1]), jnp.interp(x[0], jnp.arange(6.0), x[1]), jnp.linspace(0, x[0], 5), jnp.histogram(x, 3), jnp.clip(x, 0, 1), jnp.eye(3)],
-    "scatters": lambda x: [x.at[INDEX].add(1.5), x.at[:, INDEX].add(x[:, :3]), x.at[INDEX, 1:3].subtract(2), x.at[INDEX].multiply(3), x.at[INDEX].max(0), x.at[1].set(7), x.at[INDEX + 2].add(1, mode="drop"), x.at[INDEX + 2].add(1, mode="clip"), x.at[INDEX, INDEX].set(0), jnp.bincount(INDEX, x[0, :3], length=4), jax.vmap(lambda row, i: row.at[i].add(1))(x[:3], np.stack([INDEX] * 3))],
-    "activations": lambda x: named(jax.nn, "relu relu6 gelu silu elu selu celu leaky_relu softplus soft_sign sigmoid log_sigmoid hard_swish mish glu softmax log_softmax logsumexp standardize", x),
-    "special": lambda x: [jax.nn.gelu(x, False), jax.scipy.special.ndtr(x), lax.rsqrt(abs(x)), lax.cumlogsumexp(x, 1), lax.cummax(x), lax.cumsum(x, 1, reverse=True), lax.associative_scan(jnp.add, x), jax.nn.one_hot(INDEX, 3), jax.nn.dot_product_attention(*[x.reshape(1, 4, 2, 3)] * 3, is_causal=True), jax.image.resize(x, (6, 9), "linear")],
-    "control flow": lambda x: [lax.fori_loop(0, 3, lambda i, x: x * 0.5 + i, x), lax.switch(1, [jnp.sin, jnp.cos], x), lax.map(jnp.sum, x), lax.scan(lambda c, row: (c + row, c), x[0], x, reverse=True), jax.vmap(lambda v: lax.while_loop(lambda v: v < 3, lambda v: v + 0.7, v))(x[0]), jax.jacfwd(jnp.tanh)(x[0])],
-    "random": lambda x: [getattr(jax.random, name)(jax.random.key(0), shape=(9,)) for name in ("normal", "uniform", "bernoulli", "gumbel")] + [jax.random.categorical(jax.random.key(1), x), jax.random.permutation(jax.random.key(2), x), jax.random.truncated_normal(jax.random.key(3), -2, 2, (9,)), jax.random.randint(jax.random.key(4), (3,), 0, 9)],
-    "integers and complex": lambda x: [INDEX * 3 // 2, INDEX @ INDEX, INDEX.cumsum(), INDEX / 2, x.astype(int), x.astype(bool), (x + 1j) * (2 - x * 1j) / (x - 3j), jnp.zeros((0, 3)).sum(0), jnp.zeros((2, 0)) @ jnp.zeros((0, 3))],
-}  # fmt: skip
+    "products": lambda x: [
+        x @ x.T,
+        x.T @ x,
+        x @ x[0],
+        x[0] @ x[1],
+        jnp.outer(x[0], x[1]),
+        jnp.kron(x, x),
+        jnp.einsum("ab,cb,cd->da", x, x, x),
+        jnp.einsum("ab,ab->b", x, x),
+        jnp.tensordot(x, x),
+        jnp.linalg.norm(x),
+        jnp.cov(x),
+        jnp.convolve(x[0], x[1]),
+        jnp.cross(x[:, :3], x[:, 3:]),
+    ],
+    "movement": lambda x: [
+        jnp.tile(x, 2),
+        jnp.repeat(x, 2, 0),
+        jnp.roll(x, 1),
+        jnp.pad(x, 1, "reflect"),
+        jnp.tril(x),
+        jnp.diagonal(x),
+        jnp.stack([x, x]),
+        jnp.split(x, 2),
+        jnp.unstack(x),
+        x[INDEX],
+        lax.top_k(x, 2),
+        jnp.searchsorted(jnp.sort(x[0]), x[1]),
+        jnp.interp(x[0], jnp.arange(6.0), x[1]),
+        jnp.linspace(0, x[0], 5),
+        jnp.histogram(x, 3),
+        jnp.clip(x, 0, 1),
+        jnp.eye(3),
+    ],
+    "scatters": lambda x: [
+        x.at[INDEX].add(1.5),
+        x.at[:, INDEX].add(x[:, :3]),
+        x.at[INDEX, 1:3].subtract(2),
+        x.at[INDEX].multiply(3),
+        x.at[INDEX].max(0),
+        x.at[1].set(7),
+        x.at[INDEX + 2].add(1, mode="drop"),
+        x.at[INDEX + 2].add(1, mode="clip"),
+        x.at[INDEX, INDEX].set(0),
+        jnp.bincount(INDEX, x[0, :3], length=4),
+        jax.vmap(lambda row, i: row.at[i].add(1))(x[:3], np.stack([INDEX] * 3)),
+    ],
+    "activations": lambda x: named(
+        jax.nn, "relu relu6 gelu silu elu selu celu leaky_relu softplus soft_sign sigmoid hard_swish mish", x
+    ),
+    "normalizers": lambda x: named(jax.nn, "log_sigmoid glu softmax log_softmax logsumexp standardize", x),
+    "special": lambda x: [
+        jax.nn.gelu(x, False),
+        jax.scipy.special.ndtr(x),
+        lax.rsqrt(abs(x)),
+        lax.cumlogsumexp(x, 1),
+        lax.cummax(x),
+        lax.cumsum(x, 1, reverse=True),
+        lax.associative_scan(jnp.add, x),
+        jax.nn.one_hot(INDEX, 3),
+        jax.nn.dot_product_attention(*[x.reshape(1, 4, 2, 3)] * 3, is_causal=True),
+        jax.image.resize(x, (6, 9), "linear"),
+    ],
+    "control flow": lambda x: [
+        lax.fori_loop(0, 3, lambda i, x: x * 0.5 + i, x),
+        lax.switch(1, [jnp.sin, jnp.cos], x),
+        lax.map(jnp.sum, x),
+        lax.scan(lambda c, row: (c + row, c), x[0], x, reverse=True),
+        jax.vmap(lambda v: lax.while_loop(lambda v: v < 3, lambda v: v + 0.7, v))(x[0]),
+        jax.jacfwd(jnp.tanh)(x[0]),
+    ],
+    "random": lambda x: (
+        [
+            getattr(jax.random, name)(jax.random.key(0), shape=(9,))
+            for name in ("normal", "uniform", "bernoulli", "gumbel")
+        ]
+        + [
+            jax.random.categorical(jax.random.key(1), x),
+            jax.random.permutation(jax.random.key(2), x),
+            jax.random.truncated_normal(jax.random.key(3), -2, 2, (9,)),
+            jax.random.randint(jax.random.key(4), (3,), 0, 9),
+        ]
+    ),
+    "integers and complex": lambda x: [
+        INDEX * 3 // 2,
+        INDEX @ INDEX,
+        INDEX.cumsum(),
+        INDEX / 2,
+        x.astype(int),
+        x.astype(bool),
+        (x + 1j) * (2 - x * 1j) / (x - 3j),
+        jnp.zeros((0, 3)).sum(0),
+        jnp.zeros((2, 0)) @ jnp.zeros((0, 3)),
+    ],
+}
 
 
 @pytest.mark.parametrize("group", GROUPS)
@@ -66,21 +160,28 @@ def test_everyday_functions(group):
     assert_agrees(GROUPS[group], X)
 
 
-@pytest.mark.parametrize("group", ["products", "activations", "along an axis"])
+@pytest.mark.parametrize("group", ["products", "activations", "normalizers", "along an axis"])
 def test_everyday_functions_in_bfloat16(group):
     assert_agrees(GROUPS[group], X.astype(BF16), tolerance=0.15)
 
 
 CONVOLUTIONS = {
     "strided": lambda x: lax.conv(x, x[:3, :, :3, :2], (2, 1), "SAME"),
-    "channels last": lambda x: lax.conv_general_dilated(x, x[:2, :3, :6], (1, 2), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")),
-    "grouped and dilated": lambda x: lax.conv_general_dilated(x, x[:, :2, :2, :2], (1, 1), [(2, -1), (0, 1)], (2, 1), (1, 2), feature_group_count=2),
+    "channels last": lambda x: lax.conv_general_dilated(
+        x, x[:2, :3, :6], (1, 2), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    ),
+    "grouped and dilated": lambda x: lax.conv_general_dilated(
+        x, x[:, :2, :2, :2], (1, 1), [(2, -1), (0, 1)], (2, 1), (1, 2), feature_group_count=2
+    ),
     "batch groups": lambda x: lax.conv_general_dilated(x, x[:, :, :2, :2], (1, 1), "VALID", batch_group_count=2),
     "transposed": lambda x: lax.conv_transpose(x, x[:2, :2, :6], (2, 2), "SAME"),
-    "1-d and 3-d": lambda x: lax.conv(x[0], x[1, :, :, :2], (1,), "SAME").sum() + lax.conv(x[None], x[None, :, :2, :2, :2], (1, 1, 1), "VALID"),
+    "1-d and 3-d": lambda x: (
+        lax.conv(x[0], x[1, :, :, :2], (1,), "SAME").sum()
+        + lax.conv(x[None], x[None, :, :2, :2, :2], (1, 1, 1), "VALID")
+    ),
     "pooling": lambda x: pool(x, 0.0, lax.add) + pool(x, -jnp.inf, lax.max) * pool(x, jnp.inf, lax.min),
     "batched product": lambda x: lax.dot_general(x, x, (((3, 1), (3, 0)), ((2,), (2,)))),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
@@ -114,9 +215,7 @@ class ConvNet(nn.Module):
 )
 def test_flax_models(model, x):
     params = jax.jit(model.init)(jax.random.key(0), x)
-    assert_agrees(
-        lambda p: (model.apply(p, x), jax.grad(lambda p: jnp.sin(model.apply(p, x)).mean())(p)), params
-    )
+    assert_agrees(lambda p: (model.apply(p, x), jax.grad(lambda p: jnp.sin(model.apply(p, x)).mean())(p)), params)
 
 
 def test_a_flax_nnx_module_is_a_function():
@@ -151,9 +250,7 @@ def test_equinox_models(name):
 
 
 def test_an_optax_step():
-    optimizer = optax.chain(
-        optax.clip_by_global_norm(1.0), optax.adamw(optax.cosine_decay_schedule(1e-2, 10))
-    )
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(optax.cosine_decay_schedule(1e-2, 10)))
     params = {"w": normal(0, 6, 3), "b": np.zeros(3, F32)}
 
     def step(params, state):

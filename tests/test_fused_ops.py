@@ -21,28 +21,14 @@ def elementary(fn, x):
     return np.asarray(jnpu.emulate(fn, Device("ascend950"))(x))
 
 
-@given(
-    DEVICES,
-    DTYPES,
-    st.sampled_from([1, 3, 8, 16, 65, 300]),
-    st.sampled_from([0, 1]),
-    st.booleans(),
-    st.booleans(),
-)
+@given(DEVICES, DTYPES, st.sampled_from([1, 3, 8, 16, 65, 300]), st.sampled_from([0, 1]), st.booleans(), st.booleans())
 def test_softmax_equals_the_reference(device, dtype, terms, axis, log, special):
-    x, op = (
-        np.moveaxis(spiced(0, (terms, 5), dtype, special), 0, axis),
-        ops.log_softmax if log else ops.softmax,
-    )
+    x, op = (np.moveaxis(spiced(0, (terms, 5), dtype, special), 0, axis), ops.log_softmax if log else ops.softmax)
     wide = reference.flush(x.astype(F32))
     shifted = rounded(np.subtract, wide, wide.max(axis, keepdims=True))
     weights = elementary(jnp.exp, shifted)
     total = np.expand_dims(reference.total(weights, axis, jnpu.plan(op, x, axis, device=device).order), axis)
-    expected = (
-        rounded(np.subtract, shifted, elementary(jnp.log, total))
-        if log
-        else rounded(np.divide, weights, total)
-    )
+    expected = rounded(np.subtract, shifted, elementary(jnp.log, total)) if log else rounded(np.divide, weights, total)
     assert_same_bits(op(x, axis, device=device), reference.store(expected, dtype))
 
 
@@ -103,12 +89,8 @@ def attention_reference(q, k, v, visible, plan):
             top, value = new, reference.add(rounded(np.multiply, value, old), product)
         partials.append((top, weight, value))
     top = np.max([partial[0] for partial in partials], 0)
-    weight, value = (
-        reference.chain([rounded(np.multiply, p[i], decay(p[0], top)) for p in partials]) for i in (1, 2)
-    )
-    return reference.store(
-        np.where(weight == 0, 0, reference.flush(rounded(np.divide, value, weight))), dtype
-    )
+    weight, value = (reference.chain([rounded(np.multiply, p[i], decay(p[0], top)) for p in partials]) for i in (1, 2))
+    return reference.store(np.where(weight == 0, 0, reference.flush(rounded(np.divide, value, weight))), dtype)
 
 
 @settings(max_examples=12)
@@ -127,8 +109,7 @@ def test_attention_equals_the_reference(device, dtype, heads, tokens, causal, ma
     visible = (np.tri(*tokens, tokens[1] - tokens[0], bool) if causal else True) & (mask if masked else True)
     plan = jnpu.plan(ops.attention, q, k, v, device=device)
     assert_same_bits(
-        ops.attention(q, k, v, device=device, mask=mask, causal=causal),
-        attention_reference(q, k, v, visible, plan),
+        ops.attention(q, k, v, device=device, mask=mask, causal=causal), attention_reference(q, k, v, visible, plan)
     )
 
 
@@ -152,9 +133,7 @@ def test_prefill_chunks_and_decode(level):
     q, k, v = (normal(seed, 12, 400, 64) for seed in range(3))
 
     def attend(begin, end):
-        return ops.attention(
-            q[:, begin:end], k[:, :end], v[:, :end], device=Device("ascend910b", level), causal=True
-        )
+        return ops.attention(q[:, begin:end], k[:, :end], v[:, :end], device=Device("ascend910b", level), causal=True)
 
     prefill = attend(0, 400)
     chunks = jnp.concatenate([attend(begin, begin + 37) for begin in range(0, 400, 37)], 1)
@@ -167,9 +146,7 @@ def test_prefill_chunks_and_decode(level):
 
 
 @settings(max_examples=12)
-@given(
-    DEVICES, DTYPES, st.integers(1, 2), st.integers(1, 2), st.integers(0, 2), st.integers(1, 2), st.booleans()
-)
+@given(DEVICES, DTYPES, st.integers(1, 2), st.integers(1, 2), st.integers(0, 2), st.integers(1, 2), st.booleans())
 def test_conv2d_equals_the_reference(device, dtype, stride, dilation, padding, groups, biased):
     x, w, bias = spiced(0, (2, 6, 7, 6), dtype), spiced(1, (4, 6 // groups, 3, 2), dtype), spiced(2, 4, F32)
     options = {
@@ -242,12 +219,9 @@ CASES = {
         [(4, 5, 8), (2, 40, 8), (2, 40, 8), (5, 40)],
     ),
     "conv2d": (
-        lambda d, x, w, b: ops.conv2d(
-            x, w, bias=b, stride=(2, 3), padding="same", dilation=(1, 2), groups=2, device=d
-        ),
+        lambda d, x, w, b: ops.conv2d(x, w, bias=b, stride=(2, 3), padding="same", dilation=(1, 2), groups=2, device=d),
         lambda x, w, b: (
-            lax.conv_general_dilated(x, w, (2, 3), "SAME", None, (1, 2), feature_group_count=2)
-            + b[None, :, None, None]
+            lax.conv_general_dilated(x, w, (2, 3), "SAME", None, (1, 2), feature_group_count=2) + b[None, :, None, None]
         ),
         [(2, 4, 7, 8), (6, 2, 3, 2), (6,)],
     ),
@@ -262,15 +236,9 @@ CASES = {
         [(3,), (5,)],
     ),
     "all_reduce": (lambda d, x: ops.all_reduce(x, device=d), lambda x: x.sum(0), [(4, 6)]),
-    "reduce_scatter": (
-        lambda d, x: ops.reduce_scatter(x, device=d),
-        lambda x: x.sum(0).reshape(3, 2),
-        [(3, 6)],
-    ),
+    "reduce_scatter": (lambda d, x: ops.reduce_scatter(x, device=d), lambda x: x.sum(0).reshape(3, 2), [(3, 6)]),
     "arithmetic": (
-        lambda d, a, b: ops.div(
-            ops.mul(ops.sub(2, a, device=d), b, device=d), ops.add(b, 9.0, device=d), device=d
-        ),
+        lambda d, a, b: ops.div(ops.mul(ops.sub(2, a, device=d), b, device=d), ops.add(b, 9.0, device=d), device=d),
         lambda a, b: (2 - a) * b[None] / (b[None] + 9),
         [(3, 4), (4,)],
     ),
@@ -286,9 +254,7 @@ def test_values_and_derivatives_agree_with_plain_jax(name):
         result, tangent = jax.jvp(fn, args, args)
         return result, tangent, jax.vjp(fn, *args)[1](jnp.asarray(normal(9, *result.shape)))
 
-    results = [
-        jax.jit(lambda fn=fn: everything(fn))() for fn in (lambda *xs: ours(Device("toy", 1), *xs), plain)
-    ]
+    results = [jax.jit(lambda fn=fn: everything(fn))() for fn in (lambda *xs: ours(Device("toy", 1), *xs), plain)]
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), *results)
 
 

@@ -19,12 +19,7 @@ SMALL_950 = dataclasses.replace(
     name="small950",
     cube_cores=6,
     matmul=dataclasses.replace(
-        _950.matmul,
-        tile=(4, 8),
-        stream_min_k=64,
-        stream_k_per_core=1,
-        stream_float32_tile=(4, 8),
-        float32_span=20,
+        _950.matmul, tile=(4, 8), stream_min_k=64, stream_k_per_core=1, stream_float32_tile=(4, 8), float32_span=20
     ),
 )
 DEVICES = [
@@ -42,14 +37,10 @@ DEVICES = [
     device=st.sampled_from(DEVICES),
     dtype=st.sampled_from(FLOATS),
     batches=st.sampled_from([((), ()), ((), ()), ((2,), ()), ((3,), (3,)), ((2, 1), (3,)), ((), (2,))]),
-    sizes=st.tuples(
-        *(st.sampled_from(s) for s in ([1, 3, 4, 28, 37], [1, 7, 16, 45, 131, 200], [1, 5, 8, 70, 131]))
-    ),
+    sizes=st.tuples(*(st.sampled_from(s) for s in ([1, 3, 4, 28, 37], [1, 7, 16, 45, 131, 200], [1, 5, 8, 70, 131]))),
     flags=st.tuples(st.booleans(), st.booleans(), st.booleans(), st.booleans()),
 )
-@example(
-    Device(SMALL_950), F32, ((), ()), (28, 131, 8), (True, False, True, False)
-)  # tail tiles, inner spans
+@example(Device(SMALL_950), F32, ((), ()), (28, 131, 8), (True, False, True, False))  # tail tiles, inner spans
 @example(Device(SMALL_950), BF16, ((), ()), (4, 200, 5), (True, True, True, False))  # unaligned slices
 @example(Device(TOY), BF16, ((), ()), (37, 45, 131), (False, True, True, False))  # ragged rotation
 @example(Device(TOY), F16, ((), ()), (3, 200, 131), (True, False, True, True))  # split K
@@ -63,9 +54,7 @@ def test_equals_the_reference(device, dtype, batches, sizes, flags):
     }
     stored = b.mT if transposed else b
     plan = jnpu.plan(ops.matmul, a, stored, device=device, **options)
-    assert_same_bits(
-        ops.matmul(a, stored, device=device, **options), reference.matmul(a, b, plan, options["bias"])
-    )
+    assert_same_bits(ops.matmul(a, stored, device=device, **options), reference.matmul(a, b, plan, options["bias"]))
 
 
 def test_large_blocks_equal_the_reference():
@@ -75,15 +64,7 @@ def test_large_blocks_equal_the_reference():
 
 
 @pytest.mark.parametrize(
-    "shapes",
-    [
-        ((0, 4), (4, 3)),
-        ((2, 0), (0, 3)),
-        ((4,), (4, 3)),
-        ((2, 4), (4,)),
-        ((4,), (4,)),
-        ((0, 2, 4), (1, 4, 3)),
-    ],
+    "shapes", [((0, 4), (4, 3)), ((2, 0), (0, 3)), ((4,), (4, 3)), ((2, 4), (4,)), ((4,), (4,)), ((0, 2, 4), (1, 4, 3))]
 )
 def test_empty_and_vector_shapes_follow_numpy(shapes):
     a, b = (np.arange(np.prod(shape), dtype=F32).reshape(shape) for shape in shapes)
@@ -148,9 +129,7 @@ def test_float32_on_an_old_chip_needs_allow_fp16():
 def stage(chip, level, m, k, n, dtype=BF16, batch=(), hf32=False, transpose_b=False):
     b = spec(*batch, *((n, k) if transpose_b else (k, n)), dtype=dtype)
     device = Device(chip, level, hf32=hf32)
-    return jnpu.plan(
-        ops.matmul, spec(*batch, m, k, dtype=dtype), b, device=device, transpose_b=transpose_b
-    ).stages[0]
+    return jnpu.plan(ops.matmul, spec(*batch, m, k, dtype=dtype), b, device=device, transpose_b=transpose_b).stages[0]
 
 
 WHOLE = (Order(step=16),)
@@ -158,9 +137,7 @@ WHOLE = (Order(step=16),)
 
 def test_where_the_910b_rotates():
     assert stage("ascend910b", 1, 256, 4095, 1024).orders == WHOLE
-    assert [order.start for order in stage("ascend910b", 1, 256, 4096, 1024).orders] == list(
-        range(0, 2048, 256)
-    )
+    assert [order.start for order in stage("ascend910b", 1, 256, 4096, 1024).orders] == list(range(0, 2048, 256))
     assert stage("ascend910b", 1, 4096, 4096, 1024).orders[17].start == 256
     assert stage("ascend910b", 2, 256, 4096, 1024).orders == WHOLE
 

@@ -13,14 +13,8 @@ from jnpu import Device
 KEEPS, FLUSHES = Device("ascend910b"), Device("ascend950")
 COUNT = 200_000
 UNARY = {
-    **{
-        name: getattr(np, name)
-        for name in ("exp", "exp2", "expm1", "log", "log1p", "sin", "cos", "tan", "cbrt")
-    },
-    **{
-        name: getattr(np, name)
-        for name in ("sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh", "atanh")
-    },
+    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log1p", "sin", "cos", "tan", "cbrt")},
+    **{name: getattr(np, name) for name in ("sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh", "atanh")},
     **{
         "logistic": special.expit,
         "erf": special.erf,
@@ -47,9 +41,7 @@ def samples(seed):
 
 @reference.quiet
 def exact(fn, *operands):
-    return reference.store(
-        fn(*(x.astype(F32).astype(np.float64) for x in operands)).astype(F32), operands[0].dtype
-    )
+    return reference.store(fn(*(x.astype(F32).astype(np.float64) for x in operands)).astype(F32), operands[0].dtype)
 
 
 def assert_within_one_ulp(actual, expected):
@@ -75,9 +67,7 @@ def test_binary_functions_are_within_one_ulp(ours, theirs):
 def test_arithmetic_is_correctly_rounded(dtype):
     x, y = random_bits(0, COUNT, dtype), random_bits(1, COUNT, dtype)
     near = (bits(x) ^ (bits(y) & 0xFF)).view(dtype)
-    ours = jnpu.emulate(lambda x, y, near: (x + y, x - near, x * y, x / y, jnp.sqrt(x), x / 98.0), KEEPS)(
-        x, y, near
-    )
+    ours = jnpu.emulate(lambda x, y, near: (x + y, x - near, x * y, x / y, jnp.sqrt(x), x / 98.0), KEEPS)(x, y, near)
     pairs = (np.add, x, y), (np.subtract, x, near), (np.multiply, x, y), (np.divide, x, y), (np.sqrt, x)
     assert_same_bits(ours, (*(exact(*pair) for pair in pairs), exact(lambda x: x / 98, x)))
 
@@ -85,9 +75,7 @@ def test_arithmetic_is_correctly_rounded(dtype):
 @pytest.mark.parametrize("source", [*FLOATS, np.dtype("int32")])
 def test_casts_round_to_nearest_even(source):
     x = random_bits(0, COUNT, source)
-    ours = jnpu.emulate(
-        lambda x: [x.astype(dtype).astype(F32) for dtype in FLOATS if dtype != source], KEEPS
-    )(x)
+    ours = jnpu.emulate(lambda x: [x.astype(dtype).astype(F32) for dtype in FLOATS if dtype != source], KEEPS)(x)
     with np.errstate(all="ignore"):
         assert_same_bits(
             ours,
@@ -116,17 +104,10 @@ def test_subnormals_follow_the_chip():
 def test_documented_saturation_cases():
     def results(device):
         return [
-            float(y)
-            for y in jnpu.emulate(lambda x: (jnp.exp(x), -jnp.exp(x), jnp.sqrt(-x)), device)(
-                np.array(12, F16)
-            )
+            float(y) for y in jnpu.emulate(lambda x: (jnp.exp(x), -jnp.exp(x), jnp.sqrt(-x)), device)(np.array(12, F16))
         ]
 
-    assert (
-        results(Device("ascend310p"))
-        == results(Device("ascend910b", overflow="saturate"))
-        == [65504, -65504, 0]
-    )
+    assert results(Device("ascend310p")) == results(Device("ascend910b", overflow="saturate")) == [65504, -65504, 0]
     np.testing.assert_array_equal(results(KEEPS), [np.inf, -np.inf, np.nan])
 
 

@@ -24,9 +24,7 @@ def test_level_1_ignores_the_key(chip):
     x, index, updates = normal(0, 4, 16), np.arange(200) % 4, normal(1, 200, 16)
 
     def share(level):
-        return changed(
-            *(ops.index_add(x, index, updates, device=Device(chip, level), key=key) for key in (0, 1))
-        )
+        return changed(*(ops.index_add(x, index, updates, device=Device(chip, level), key=key) for key in (0, 1)))
 
     on_core = jnpu.route("scatter_add", F32, device=Device(chip)).engine == "aicore"
     assert share(0) > 0.3 if on_core else share(0) == 0
@@ -53,11 +51,7 @@ def test_level_3_ignores_the_batch_size(chip, name):
     soc = jnpu.get_soc(chip)
     weights, cache = normal(1, 12288, 256, dtype=F16), normal(2, 1, 1, 600, 16)
     op, x, few = {
-        "matmul": (
-            lambda x, d: ops.matmul(x, weights, device=d, out_dtype=F32),
-            normal(0, 1100, 12288, dtype=F16),
-            1,
-        ),
+        "matmul": (lambda x, d: ops.matmul(x, weights, device=d, out_dtype=F32), normal(0, 1100, 12288, dtype=F16), 1),
         "sum": (lambda x, d: ops.sum(x, -1, device=d), normal(0, 80, 40000), 7),
         "cumsum": (lambda x, d: ops.cumsum(x, device=d), normal(0, 80, 17000), 1),
         "softmax": (
@@ -120,8 +114,7 @@ def test_vmap_is_many_launches_and_emulate_makes_it_one():
 def test_mapped_launches_each_number_their_own_tiles():
     x, b, device = normal(0, 3, 40, 64), normal(1, 64, 130), Device("toy", 1)
     assert_same_bits(
-        jax.vmap(lambda a: ops.matmul(a, b, device=device))(x),
-        np.stack([ops.matmul(a, b, device=device) for a in x]),
+        jax.vmap(lambda a: ops.matmul(a, b, device=device))(x), np.stack([ops.matmul(a, b, device=device) for a in x])
     )
 
 
@@ -130,8 +123,7 @@ class TestVariants(chex.TestCase):
     def test_a_device_is_an_ordinary_argument(self):
         x, device = normal(0, 3, 100), Device("toy", 2)
         assert_same_bits(
-            self.variant(lambda x, device: ops.sum(x, -1, device=device))(x, device),
-            ops.sum(x, -1, device=device),
+            self.variant(lambda x, device: ops.sum(x, -1, device=device))(x, device), ops.sum(x, -1, device=device)
         )
 
 

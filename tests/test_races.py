@@ -24,11 +24,7 @@ def reported_loop(record=False):
 
 
 def test_the_reported_loop():
-    assert (
-        races.outcomes(reported_loop)
-        == races.outcomes(reported_loop, reuse="all")
-        == {(x,) for x in range(15, 21)}
-    )
+    assert races.outcomes(reported_loop) == races.outcomes(reported_loop, reuse="all") == {(x,) for x in range(15, 21)}
     for options in ({"mode": "hazards"}, {"mode": "sequential"}, {"mode": "trace"}, {"reuse": "none"}):
         assert races.outcomes(reported_loop, **options) == {(15,)}
     traces = races.outcomes(reported_loop, True)
@@ -59,9 +55,7 @@ def test_samples_are_a_replayable_subset():
 
 def repeat(update, start, times, in_branch=False):
     def body(state, _):
-        return (
-            lax.cond(jnp.bool_(True), update, lambda *same: same, *state) if in_branch else update(*state)
-        ), None
+        return (lax.cond(jnp.bool_(True), update, lambda *same: same, *state) if in_branch else update(*state)), None
 
     return lambda: lax.scan(body, tuple(map(np.int32, start)), length=times)[0]
 

@@ -26,13 +26,10 @@ def number(text):
 def compute(op, case):
     if op == "philox4x32_10":
         return np.array(philox(*(np.array(number(case[name]), np.uint32) for name in ("key", "counter"))))
-    options = {"device": A5, "dtype": case["dtype"]} | {
-        name: case[name] for name in ("sm_count",) if name in case
-    }
+    options = {"device": A5, "dtype": case["dtype"]} | {name: case[name] for name in ("sm_count",) if name in case}
     if op == "sum_of_two_uniform_v2":
         first, second = (
-            random.stateless_random_uniform_v2(case["shape"], 0, number(c), **options)
-            for c in case["counters"]
+            random.stateless_random_uniform_v2(case["shape"], 0, number(c), **options) for c in case["counters"]
         )
         return first + second
     position = [number(case[name]) for name in ("key", "counter", "seed", "offset") if name in case]
@@ -96,8 +93,7 @@ def test_the_fused_multiply_add_rounds_once():
     result = np.asarray(random.stateless_uniform(1, 0, 0, low, 3.0, device=A5))[0]
     exact = Fraction(float(u)) * 3 + Fraction(float(low))
     assert all(
-        abs(Fraction(float(result)) - exact)
-        < abs(Fraction(float(np.nextafter(result, F32.type(to)))) - exact)
+        abs(Fraction(float(result)) - exact) < abs(Fraction(float(np.nextafter(result, F32.type(to)))) - exact)
         for to in (0, 9)
     )
 
@@ -127,17 +123,11 @@ def test_keys_and_counters_keep_64_bits_under_jit_and_vmap():
         (lambda: random.stateless_random_normal_v2([1] * 9, 0, 0, device=A5), "rank 9"),
         (lambda: random.stateless_random_normal_v2(-1, 0, 0, device=A5), "at least 0"),
         (lambda: random.stateless_random_normal_v2(4, 2**64, 0, device=A5), "64 bits"),
-        (
-            lambda: random.stateless_random_normal_v2(4, jax.random.key(0), 0, device=A5),
-            "key must be a 64-bit",
-        ),
+        (lambda: random.stateless_random_normal_v2(4, jax.random.key(0), 0, device=A5), "key must be a 64-bit"),
         (lambda: random.stateless_random_normal_v2(4, 0, [1, 2, 3], device=A5), r"\[low, high\]"),
         (lambda: random.stateless_random_normal_v2(4, 0, 0, device=A5, dtype="f64"), "not float64"),
         (lambda: random.stateless_random_normal_v3((2, 3), 0, 0, [0.0] * 3, 1.0, device=A5), "not broadcast"),
-        (
-            lambda: random.stateless_random_normal_v3(2, 0, 0, np.zeros(2, F16), 1.0, device=A5),
-            "must be float32",
-        ),
+        (lambda: random.stateless_random_normal_v3(2, 0, 0, np.zeros(2, F16), 1.0, device=A5), "must be float32"),
         (lambda: random.stateless_random_normal_v3(0, 0, 0, 0.0, 1.0, device=A5), "empty"),
         (
             lambda: random.stateless_random_normal_v3(2, 0, 0, 0.0, 1.0, device=A2),
@@ -166,8 +156,7 @@ def test_older_chips_draw_normal_v2_on_the_ai_cpu():
 
 V2, V3, UNIFORM = "stateless_random_normal_v2", "stateless_random_normal_v3", "stateless_uniform"
 ARCH35, ARCH92 = (
-    Device(dataclasses.replace(jnpu.get_soc(chip), vector_cores=64, buffer_kib=256))
-    for chip in ("950", "960dt")
+    Device(dataclasses.replace(jnpu.get_soc(chip), vector_cores=64, buffer_kib=256)) for chip in ("950", "960dt")
 )
 
 
@@ -181,12 +170,7 @@ ARCH35, ARCH92 = (
     ],
 )
 def test_tiling_figures(n, v2, v3, arch92, uniform):
-    assert [random.tiling(op, n, device=d)[:3] for d in (ARCH35, ARCH92) for op in (V2, V3)] == [
-        v2,
-        v3,
-        arch92,
-        arch92,
-    ]
+    assert [random.tiling(op, n, device=d)[:3] for d in (ARCH35, ARCH92) for op in (V2, V3)] == [v2, v3, arch92, arch92]
     for device in (ARCH35, ARCH92):
         tiling = random.tiling(random.stateless_uniform, n, device=device)
         assert (tiling.cores, tiling.threads) == uniform
@@ -203,9 +187,7 @@ def test_tiling_figures(n, v2, v3, arch92, uniform):
 def test_tile_by_tile_equals_one_call(device, op):
     def draw(size, first):
         block = 2**64 - 9000 + first // 4
-        return getattr(random, op)(
-            size, 7, [block % 2**64, block >> 64], *(1.5, 2.5) * (op == V3), device=device
-        )
+        return getattr(random, op)(size, 7, [block % 2**64, block >> 64], *(1.5, 2.5) * (op == V3), device=device)
 
     n = 1_000_000
     tiling, pieces = random.tiling(op, n, device=device), []
@@ -227,10 +209,7 @@ def test_a_short_draw_is_a_prefix_on_every_chip_and_level(boundary):
 
 def test_a_draw_above_2_gib_is_made_in_pieces(monkeypatch):
     assert _streams.strided_pieces(2**29, F32) == ([(2**29, 0)], 3364)
-    assert _streams.strided_pieces(2**29 + 1, F32) == (
-        [(2**28, 3364), (2**28 + 1, 3364 + 1684)],
-        3364 + 2 * 1684,
-    )
+    assert _streams.strided_pieces(2**29 + 1, F32) == ([(2**28, 3364), (2**28 + 1, 3364 + 1684)], 3364 + 2 * 1684)
     halves = [random.stateless_uniform(size, 1, offset, device=A5) for size, offset in ((600, 4), (601, 8))]
     monkeypatch.setattr(_streams, "_PIECE_BYTES", 4000)
     assert_same_bits(random.stateless_uniform(1201, 1, 0, device=A5), np.concatenate(halves))
@@ -244,9 +223,7 @@ def test_distributions(mode):
         values = np.asarray(values, np.float64)
         assert stats.kstest(values, law.cdf).pvalue > 0.01
         np.testing.assert_allclose(
-            [values.mean(), values.var(), stats.skew(values), stats.kurtosis(values)],
-            law.stats("mvsk"),
-            atol=0.02,
+            [values.mean(), values.var(), stats.skew(values), stats.kurtosis(values)], law.stats("mvsk"), atol=0.02
         )
     assert stats.kstest(np.asarray(z) * 1.02, "norm").pvalue < 0.01
 
@@ -259,9 +236,7 @@ def test_bounds_in_16_bits(dtype, one_in):
     assert np.asarray(random.stateless_random_uniform_v2(10**6, 0, 0, device=A5, dtype=dtype), F32).max() < 1
     assert (
         4
-        < np.abs(
-            np.asarray(random.stateless_random_normal_v2(10**6, 0, 0, device=A5, dtype=dtype), F32)
-        ).max()
+        < np.abs(np.asarray(random.stateless_random_normal_v2(10**6, 0, 0, device=A5, dtype=dtype), F32)).max()
         <= 5.69
     )
 
@@ -272,9 +247,7 @@ def test_the_generator_gives_what_was_printed_on_devices():
     np.testing.assert_allclose((first + second)[:3], [0.8329, 1.0024, 1.3639], atol=6e-5)
     assert (g.seed, g.offset) == (0, 24)
     np.testing.assert_allclose(Generator(10).randn(3, device=A5)[0], [-0.1029, 1.681, -0.2708], atol=6e-5)
-    legacy, aligned, on_a2 = (
-        Generator(0, mode=mode).randn(99, device=d)[0] for mode, d in ((0, A5), (1, A5), (1, A2))
-    )
+    legacy, aligned, on_a2 = (Generator(0, mode=mode).randn(99, device=d)[0] for mode, d in ((0, A5), (1, A5), (1, A2)))
     assert changed(legacy, on_a2) == 0 < changed(aligned, on_a2)
 
 
@@ -313,14 +286,8 @@ def test_array_parameters_are_applied_by_separate_ops():
 
 
 @pytest.mark.parametrize(
-    "op",
-    ["stateless_random_normal_v2", "stateless_random_uniform_v2", "stateless_uniform", "stateless_normal"],
+    "op", ["stateless_random_normal_v2", "stateless_random_uniform_v2", "stateless_uniform", "stateless_normal"]
 )
 def test_peak_memory(op):
-    memory = (
-        jax.jit(lambda key: getattr(random, op)(2**28, key, 0, device=A5))
-        .lower(0)
-        .compile()
-        .memory_analysis()
-    )
+    memory = jax.jit(lambda key: getattr(random, op)(2**28, key, 0, device=A5)).lower(0).compile().memory_analysis()
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes <= 3 * 4 * 2**28

@@ -9,9 +9,7 @@ from hypothesis import strategies as st
 import jnpu
 from jnpu import Device, Order, ops
 
-DEVICES = st.sampled_from(
-    [Device("toy"), Device("toy", 3), Device("toy", 2, overflow="saturate"), Device("ascend950")]
-)
+DEVICES = st.sampled_from([Device("toy"), Device("toy", 3), Device("toy", 2, overflow="saturate"), Device("ascend950")])
 SIZES = st.sampled_from([0, 1, 2, 3, 7, 33, 100, 257])
 KEY = jax.random.key(7)
 
@@ -23,9 +21,7 @@ def test_sum_and_mean_equal_the_reference(device, dtype, shape, special, is_mean
     axes = tuple(data.draw(st.sets(st.sampled_from(range(len(shape))))) if shape else ())
     x, op = spiced(0, shape, dtype, special), ops.mean if is_mean else ops.sum
     expected = reference.flush(x.astype(F32))
-    for axis, stage in zip(
-        sorted(axes, reverse=True), jnpu.plan(op, x, axes, device=device).stages, strict=True
-    ):
+    for axis, stage in zip(sorted(axes, reverse=True), jnpu.plan(op, x, axes, device=device).stages, strict=True):
         expected = reference.total(expected, axis, stage.order)
     if is_mean:
         count = np.prod([shape[axis] for axis in axes])
@@ -72,12 +68,7 @@ def test_where_long_rows_are_cut():
     def span(level, rows, terms):
         return jnpu.plan(ops.sum, spec(rows, terms), -1, device=Device("ascend910b", level)).order.span
 
-    assert [span(2, 1, 16384), span(2, 1, 16385), span(2, 24, 128256), span(2, 25, 128256)] == [
-        None,
-        384,
-        64128,
-        None,
-    ]
+    assert [span(2, 1, 16384), span(2, 1, 16385), span(2, 24, 128256), span(2, 25, 128256)] == [None, 384, 64128, None]
     assert [span(3, 1, 16384), span(3, 1, 16385), span(3, 999, 128256)] == [None, 16384, 16384]
 
 
@@ -85,9 +76,7 @@ def test_integers_are_exact_and_keep_64_bits():
     device = Device("ascend910b")
     assert_same_bits(ops.sum(np.array([2**40, 1]), device=device), np.int64(2**40 + 1))
     assert_same_bits(ops.sum(np.array([True, True, False]), device=device), np.int32(2))
-    assert_same_bits(
-        ops.cumsum(np.arange(5, dtype=np.int32), device=device), np.array([0, 1, 3, 6, 10], np.int32)
-    )
+    assert_same_bits(ops.cumsum(np.arange(5, dtype=np.int32), device=device), np.array([0, 1, 3, 6, 10], np.int32))
 
 
 def test_saturation_clamps_and_ieee_does_not():
@@ -97,9 +86,7 @@ def test_saturation_clamps_and_ieee_does_not():
     assert ops.sum(x, device=Device("ascend910b"), out_dtype=F32, keepdims=True).tolist() == [240000]
 
 
-@given(
-    DEVICES, st.sampled_from(FLOATS), st.sampled_from([1, 2, 5, 8, 9, 70, 300]), st.booleans(), st.booleans()
-)
+@given(DEVICES, st.sampled_from(FLOATS), st.sampled_from([1, 2, 5, 8, 9, 70, 300]), st.booleans(), st.booleans())
 def test_cumsum_equals_the_reference(device, dtype, terms, reverse, special):
     x, step = spiced(0, (terms, 3), dtype, special), -1 if reverse else 1
     span = jnpu.plan(ops.cumsum, x, 0, device=device).order.span
@@ -127,8 +114,7 @@ def test_index_add_equals_the_reference(device, dtype, count, row, special):
 def test_index_add_along_another_axis():
     x, updates, index, device = normal(0, 3, 4), normal(1, 3, 9), np.arange(9) % 4, Device("ascend950", 1)
     assert_same_bits(
-        ops.index_add(x, index, updates, axis=1, device=device),
-        reference.scatter(x.T, index, updates.T, range(9)).T,
+        ops.index_add(x, index, updates, axis=1, device=device), reference.scatter(x.T, index, updates.T, range(9)).T
     )
 
 
@@ -149,17 +135,14 @@ def test_a_racing_op_needs_a_key_and_an_index_in_range():
         ops.index_add(x, np.array([0, 4, 1]), updates, device=device, key=0)
     with pytest.raises(jnpu.ArgumentError, match="key must be one"):
         ops.index_add(x, np.zeros(3, int), updates, device=device, key=jax.random.split(KEY))
-    skipped = jax.jit(lambda index: ops.index_add(x, index, updates, device=device, key=0))(
-        np.array([9, -9, 4])
-    )
+    skipped = jax.jit(lambda index: ops.index_add(x, index, updates, device=device, key=0))(np.array([9, -9, 4]))
     assert_same_bits(skipped, x)
 
 
 def test_every_spelling_of_a_key_names_the_same_run():
     x, index, updates = normal(0, 1, 8), np.zeros(50, int), normal(1, 50, 8)
     runs = [
-        ops.index_add(x, index, updates, device=Device("toy"), key=key)
-        for key in (KEY, jax.random.PRNGKey(7), 7, 8)
+        ops.index_add(x, index, updates, device=Device("toy"), key=key) for key in (KEY, jax.random.PRNGKey(7), 7, 8)
     ]
     assert [changed(runs[0], run) > 0 for run in runs[1:]] == [False, False, True]
 
@@ -187,9 +170,7 @@ def test_all_reduce_and_message_size():
 
     def share(hccl):
         device = Device("ascend910_93", hccl=hccl)
-        return changed(
-            ops.all_reduce(x, device=device), ops.all_reduce(np.tile(x, (1, 4, 1)), device=device)[:23]
-        )
+        return changed(ops.all_reduce(x, device=device), ops.all_reduce(np.tile(x, (1, 4, 1)), device=device)[:23])
 
     assert 0.3 < share(True) < 0.7
     assert share("strict") == 0
@@ -206,10 +187,7 @@ def test_all_reduce_and_message_size():
         (lambda d: ops.sum("abc", device=d), "numeric array"),
         (lambda d: ops.sum(normal(0, 3), device=d, order=Order(lanes=3)), "power of two"),
         (lambda d: ops.index_add(normal(0, 3), np.ones(2, F32), normal(0, 2), device=d), "integers"),
-        (
-            lambda d: ops.index_add(normal(0, 3, 2), [0], normal(0, 1, 3), device=d),
-            r"updates of shape \(1, 2\)",
-        ),
+        (lambda d: ops.index_add(normal(0, 3, 2), [0], normal(0, 1, 3), device=d), r"updates of shape \(1, 2\)"),
         (lambda d: ops.reduce_scatter(normal(0, 4, 6), device=d), "multiple"),
     ],
 )

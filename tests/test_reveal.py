@@ -35,8 +35,7 @@ def test_the_order_of_a_sum_is_recovered(device, n):
 
 
 @pytest.mark.parametrize(
-    ("chip", "column", "n", "widest"),
-    [("910b", 0, 101, 5), ("950", 0, 40, 2), ("toy", 0, 200, 5), ("toy", 70, 45, 5)],
+    ("chip", "column", "n", "widest"), [("910b", 0, 101, 5), ("950", 0, 40, 2), ("toy", 0, 200, 5), ("toy", 70, 45, 5)]
 )
 def test_the_order_of_a_matmul_is_recovered(chip, column, n, widest):
     b, device = jnp.ones((n, column + 1)), Device(chip)

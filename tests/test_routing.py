@@ -68,8 +68,7 @@ def test_other_chips_and_dtypes_follow_the_same_rules():
 def test_engines(op, dtypes, options, on_core):
     chips = "310b", "310p", "610lite", "910", "910b", "950"
     assert (
-        " ".join(c for c in chips if jnpu.route(op, *dtypes, device=Device(c), **options).engine == "aicore")
-        == on_core
+        " ".join(c for c in chips if jnpu.route(op, *dtypes, device=Device(c), **options).engine == "aicore") == on_core
     )
 
 

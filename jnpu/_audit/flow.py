@@ -19,11 +19,7 @@ from .orders import Use
 from .report import Finding
 from .tracing import BatchTrace
 
-_BREAKS = {
-    lanes.POSITION: ("position", "batch"),
-    lanes.ONE_KEY: ("position", "batch"),
-    lanes.SIZE: ("batch",),
-}
+_BREAKS = {lanes.POSITION: ("position", "batch"), lanes.ONE_KEY: ("position", "batch"), lanes.SIZE: ("batch",)}
 
 
 class Track(NamedTuple):
@@ -52,32 +48,22 @@ class Flow:
     def findings(self, batched: Sequence[int | None]) -> list[Finding]:
         frame = self.traced.frame
         consts = [self._constant(frame, var) for var in frame.jaxpr.constvars]
-        blame = _blame(
-            self._run(frame, [Track(None if axis is None else Lane(axis, 1)) for axis in batched], consts)
-        )
-        reaching = [
-            dataclasses.replace(f, count=len(nodes)) for bit, f, nodes in self._found.values() if blame & bit
-        ]
+        blame = _blame(self._run(frame, [Track(None if axis is None else Lane(axis, 1)) for axis in batched], consts))
+        reaching = [dataclasses.replace(f, count=len(nodes)) for bit, f, nodes in self._found.values() if blame & bit]
         coupled: dict[Any, Finding] = {}
         # A mean over the batch also divides by its size; one finding says enough about that line.
-        for finding in sorted(
-            (f for f in reaching if f.basis == "program"), key=lambda f: f.cause != lanes.MIXES
-        ):
+        for finding in sorted((f for f in reaching if f.basis == "program"), key=lambda f: f.cause != lanes.MIXES):
             coupled.setdefault(finding.source, finding)
         return [f for f in reaching if f.basis != "program" or coupled[f.source] is f]
 
     def _constant(self, frame: Frame, var: Any) -> Track:
         if var not in self.traced.sized:
             return Track()
-        reader, position = next(
-            (node, node.eqn.invars.index(var)) for node in frame.nodes if var in node.eqn.invars
-        )
+        reader, position = next((node, node.eqn.invars.index(var)) for node in frame.nodes if var in node.eqn.invars)
         lane = lanes.default_lane(reader.inputs[position])
         return Track(lane, self._coupling(reader, lanes.POSITION if lane else lanes.SIZE))
 
-    def _run(
-        self, frame: Frame, tracks: Sequence[Track], consts: Sequence[Track] | None = None
-    ) -> list[Track]:
+    def _run(self, frame: Frame, tracks: Sequence[Track], consts: Sequence[Track] | None = None) -> list[Track]:
         return frame.evaluate(tracks, self._visit, consts or [Track()] * len(frame.consts), lambda _: Track())
 
     def _record(self, node: Node, finding: Finding) -> int:
@@ -112,15 +98,13 @@ class Flow:
                 blame |= _blame(self._run(expansion, [Track(lane) for lane in given]))
                 self._rewritten = outer
             elif self.policy.overridden(node):
-                self.host[
-                    Placement(node.name, tuple(str(aval.dtype) for aval in node.inputs), "host", node.source)
-                ] = None
+                self.host[Placement(node.name, tuple(str(aval.dtype) for aval in node.inputs), "host", node.source)] = (
+                    None
+                )
         return [Track(lane, blame) for lane in outputs]
 
     def _inherited(self, node: Node, tracks: list[Track]) -> int:
-        column = (
-            lanes.own_sample_column(node, [track.lane for track in tracks]) if lanes.indexes(node) else None
-        )
+        column = lanes.own_sample_column(node, [track.lane for track in tracks]) if lanes.indexes(node) else None
         if column is None:
             return _blame(tracks)
         parts = index_parts(node)
@@ -137,9 +121,7 @@ class Flow:
             self._verdicts[key] = judge(use, self.scope, follows) if reduces else []
             for sentence in assumptions(use, self._verdicts[key], self.scope) if reduces else ():
                 self.assumed.setdefault(sentence, {})[use.name] = None
-        return functools.reduce(
-            operator.or_, (self._record(node, finding) for finding in self._verdicts[key]), 0
-        )
+        return functools.reduce(operator.or_, (self._record(node, finding) for finding in self._verdicts[key]), 0)
 
     def _joined(self, node: Node, left: Sequence[Track], right: Sequence[Track]) -> list[Track]:
         """Values that may come from either side: two branches, or two iterations."""
@@ -147,9 +129,7 @@ class Flow:
         for a, b in zip(left, right):
             clash = a.lane and b.lane and None not in (a.lane.inner, b.lane.inner) and a.lane != b.lane
             lane = a.lane if a.lane and a.lane.inner else b.lane
-            joined.append(
-                Track(lane, a.blame | b.blame | self._coupling(node, lanes.MIXES if clash else None))
-            )
+            joined.append(Track(lane, a.blame | b.blame | self._coupling(node, lanes.MIXES if clash else None)))
         return joined
 
     def _nested(self, node: Node, tracks: list[Track]) -> list[Track]:
@@ -181,9 +161,7 @@ class Flow:
         test_consts, body_consts, carries = node.loop_inputs(tracks)
         while True:
             (test,) = self._run(node.frames[0], test_consts + carries)
-            updated = [
-                Track(t.lane, t.blame | test.blame) for t in self._run(node.frames[1], body_consts + carries)
-            ]
+            updated = [Track(t.lane, t.blame | test.blame) for t in self._run(node.frames[1], body_consts + carries)]
             if (joined := self._joined(node, carries, updated)) == carries:
                 return carries
             carries = joined
@@ -198,8 +176,7 @@ class Flow:
         else:
             blame = 0
         slices = [
-            Track(t.lane._replace(axis=t.lane.axis - 1) if t.lane and t.lane.axis else None, t.blame)
-            for t in sequences
+            Track(t.lane._replace(axis=t.lane.axis - 1) if t.lane and t.lane.axis else None, t.blame) for t in sequences
         ]
         while True:
             outputs = self._run(node.frames[0], consts + carries + slices)
@@ -211,6 +188,5 @@ class Flow:
         if any(lanes.layout(tuple(aval.shape)) is True for aval in node.outputs):
             blame |= self._coupling(node, lanes.MIXES)
         return [
-            Track(lanes.default_lane(aval, t.lane.inner if t.lane else inner), t.blame | blame)
-            for aval, t in results
+            Track(lanes.default_lane(aval, t.lane.inner if t.lane else inner), t.blame | blame) for aval, t in results
         ]

@@ -53,9 +53,7 @@ def judge(use: Use, scope: Scope, follows_samples: bool) -> list[Finding]:
     for axis in ("run", *(axis for axis in scope.check if axis != "run" and follows_samples)):
         if found := _disagreement(use, axis, scope):
             higher = range(use.device.level + 1, use.device.soc.max_level + 1)
-            cure = next(
-                (level for level in higher if not _disagreement(use.at_level(level), axis, scope)), None
-            )
+            cure = next((level for level in higher if not _disagreement(use.at_level(level), axis, scope)), None)
             findings.append(_finding(use, axis if axis in scope.check else scope.check[0], found, cure))
             if axis == "run":
                 if cure is None:

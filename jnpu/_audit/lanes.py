@@ -15,7 +15,7 @@ from ..ops._primitive import Op
 
 MIXES = "It combines or selects across the batch axis, so a sample's result depends on the other samples."
 POSITION = "Its values depend on each sample's place in the batch."
-ONE_KEY = "One random key serves the whole batch, so a sample's numbers depend on its place. Map over one key per sample."
+ONE_KEY = "One random key serves the whole batch, so a sample's numbers depend on its place. Give each its own key."
 SIZE = "The batch size itself enters the result."
 
 _RESIZES = ("concatenate", "split", "tile")
@@ -73,9 +73,7 @@ def own_sample_column(node: Node, lanes: Sequence[Lane | None]) -> int | None:
     numbers = node.params["dimension_numbers"]
     targets = numbers.start_index_map if node.name == "gather" else numbers.scatter_dims_to_operand_dims
     found = enumerate(zip(columns(node), targets))
-    return next(
-        (i for i, (ramp, target) in found if target == operand.axis and ramp == (indices.axis, True)), None
-    )
+    return next((i for i, (ramp, target) in found if target == operand.axis and ramp == (indices.axis, True)), None)
 
 
 def indexes(node: Node) -> bool:
@@ -147,9 +145,7 @@ def follow(node: Node, lanes: Sequence[Lane | None]) -> tuple[list[Lane | None],
     }
     if node.name == "reshape":
         assert lanes[0] and outputs[0]
-        moved = _reshaped(
-            node, lanes[0], outputs[0].axis, size_at(node.outputs[0].shape[outputs[0].axis], b=1)
-        )
+        moved = _reshaped(node, lanes[0], outputs[0].axis, size_at(node.outputs[0].shape[outputs[0].axis], b=1))
         return ([moved], None) if moved else (outputs, MIXES)
     if node.name in _RESIZES:
         return outputs, MIXES if any(share % inner for share in shares for inner in inners if inner) else None

@@ -33,35 +33,20 @@ class Use:
     def __init__(
         self, op: Op, params: dict[str, Any], inputs: Sequence[Any], output: Any, lanes: Sequence[Lane | None]
     ) -> None:
-        self.op, self.params, self.inputs, self.output, self.lanes = (
-            op,
-            params,
-            list(inputs),
-            output,
-            list(lanes),
-        )
+        self.op, self.params, self.inputs, self.output, self.lanes = (op, params, list(inputs), output, list(lanes))
         launch, self.operands, self.options = op.unpack(inputs, params)
         self.device, self.lane = launch.device, lanes[-1]
         self.name: str = self.options.get("name", op.name.removeprefix("jnpu_"))
-        self._lines = [
-            (shape_at(x.shape, 1), shape_at(x.shape, 2), x.dtype) for x in (*self.operands, output)
-        ]
+        self._lines = [(shape_at(x.shape, 1), shape_at(x.shape, 2), x.dtype) for x in (*self.operands, output)]
         self._numbers: dict[Order, int] = {}
 
     def at_level(self, level: int) -> "Use":
-        return Use(
-            self.op,
-            self.params | {"device": self.device.at_level(level)},
-            self.inputs,
-            self.output,
-            self.lanes,
-        )
+        return Use(self.op, self.params | {"device": self.device.at_level(level)}, self.inputs, self.output, self.lanes)
 
     def specs(self, batch: int) -> list[Spec]:
         """The operands' specs, followed by the output's."""
         return [
-            Spec(tuple(m + (n - m) * (batch - 1) for m, n in zip(one, two)), dtype)
-            for one, two, dtype in self._lines
+            Spec(tuple(m + (n - m) * (batch - 1) for m, n in zip(one, two)), dtype) for one, two, dtype in self._lines
         ]
 
     def stages(self, batch: int) -> tuple[Stage, ...]:

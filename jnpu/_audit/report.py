@@ -59,10 +59,7 @@ class Finding:
             where = f" differs between rows {self.rows[0]} and {self.rows[1]} of a batch of {self.sizes[0]}"
         elif self.sizes and self.sizes[0] != self.sizes[1]:
             later = ", ".join(map(str, self.switches[1:6])) + ", ..." * (len(self.switches) > 6)
-            where = (
-                f" changes from size {self.sizes[0]} to size {self.sizes[1]}"
-                + f" (and at {later})" * bool(later)
-            )
+            where = f" changes from size {self.sizes[0]} to size {self.sizes[1]}" + f" (and at {later})" * bool(later)
         return f"{self.axis}: {self.op} {self.shapes}{where}" + f", {self.count} times" * (self.count > 1)
 
     def _verdict(self) -> str:
@@ -114,18 +111,8 @@ class Report:
     def _summary(self) -> str:
         sizes = f"batch sizes 1 to {self.max_batch}" if self.max_batch else "the given shapes"
         count, lines = len(self.findings), len(self.by_line())
-        found = (
-            f"{count} finding{'s' * (count > 1)} on {lines} line{'s' * (lines > 1)}"
-            if count
-            else "no findings"
-        )
-        cure = (
-            ""
-            if self.ok
-            else " No level cures them all."
-            if self.cure is None
-            else f" Level {self.cure} cures all."
-        )
+        found = f"{count} finding{'s' * (count > 1)} on {lines} line{'s' * (lines > 1)}" if count else "no findings"
+        cure = "" if self.ok else " No level cures them all." if self.cure is None else f" Level {self.cure} cures all."
         return f"{self.function} on {self.device}: {found}.{cure} Checked: {', '.join(self.checked)}, for {sizes}."
 
     def _appendices(self) -> Iterator[tuple[str, list[str]]]:
@@ -149,11 +136,7 @@ class Report:
         for source, findings in self.by_line().items():
             lines += ["", source]
             for finding in findings:
-                lines += [
-                    wrapped(finding._headline(), 2),
-                    wrapped(finding.cause, 4),
-                    wrapped(finding._verdict(), 4),
-                ]
+                lines += [wrapped(finding._headline(), 2), wrapped(finding.cause, 4), wrapped(finding._verdict(), 4)]
         for title, entries in self._appendices():
             lines += ["", f"{title}:", *(wrapped(entry, 2) for entry in entries)]
         return "\n".join(lines)
@@ -181,9 +164,7 @@ class Report:
             public = {name: value for name, value in fields.items() if not name.startswith("_")}
             return public | {"source": vars(fields["source"])}
 
-        records = {
-            name: [record(entry._asdict()) for entry in getattr(self, name)] for name in ("fallbacks", "host")
-        }
+        records = {name: [record(entry._asdict()) for entry in getattr(self, name)] for name in ("fallbacks", "host")}
         records["findings"] = [record(vars(finding)) for finding in self.findings]
         return json.dumps({"format": FORMAT, "ok": self.ok} | vars(self) | records, indent=2)
 
@@ -192,9 +173,7 @@ class Report:
         """Reads what `to_json` wrote. Witnesses are not stored."""
 
         def fields(record: dict[str, Any]) -> dict[str, Any]:
-            converted = {
-                name: tuple(value) if isinstance(value, list) else value for name, value in record.items()
-            }
+            converted = {name: tuple(value) if isinstance(value, list) else value for name, value in record.items()}
             return converted | ({"source": Source(**record["source"])} if "source" in record else {})
 
         try:

@@ -87,18 +87,12 @@ def _trace_at(call: Skeleton, arrays: Sequence[Any], axes: Sequence[int | None],
             [size if i == axis % array.ndim else n for i, n in enumerate(array.shape)], array.dtype
         )
 
-    return trace(
-        call, [array if axis is None else resized(array, axis) for array, axis in zip(arrays, axes)]
-    ).frame
+    return trace(call, [array if axis is None else resized(array, axis) for array, axis in zip(arrays, axes)]).frame
 
 
 def _first_mismatch(left: Frame, right: Frame, sizes: tuple[int, int]) -> Divergence | None:
     def outline(node: Node | None) -> Any:
-        return node and (
-            node.name,
-            node.source,
-            [(aval.ndim, aval.dtype) for aval in (*node.inputs, *node.outputs)],
-        )
+        return node and (node.name, node.source, [(aval.ndim, aval.dtype) for aval in (*node.inputs, *node.outputs)])
 
     pairs = itertools.zip_longest(left.walk(), right.walk())
     return next((Divergence(a or b, sizes) for a, b in pairs if outline(a) != outline(b)), None)
@@ -110,9 +104,7 @@ def _interpolate(small: Frame, large: Frame) -> frozenset[Any]:
 
     def line(a: Any, b: Any) -> Any:
         slopes = [(n - m) // (second - first) for m, n in zip(a.shape, b.shape)]
-        return a.update(
-            shape=tuple(m + slope * (BATCH - first) if slope else m for m, slope in zip(a.shape, slopes))
-        )
+        return a.update(shape=tuple(m + slope * (BATCH - first) if slope else m for m, slope in zip(a.shape, slopes)))
 
     def differ(a: Any, b: Any) -> bool:
         return a is not b and np.asarray(a).tobytes() != np.asarray(b).tobytes()
@@ -128,7 +120,8 @@ def _interpolate(small: Frame, large: Frame) -> frozenset[Any]:
             list(map(line, node.outputs, twin.outputs)),
         )
         if any(
-            isinstance(a, Literal) and differ(a.val, b.val) for a, b in zip(node.eqn.invars, twin.eqn.invars)
+            isinstance(a, Literal) and isinstance(b, Literal) and differ(a.val, b.val)
+            for a, b in zip(node.eqn.invars, twin.eqn.invars)
         ):
             sized.add(node)
         if node.name == "scan" and node.params["length"] != twin.params["length"]:
@@ -146,9 +139,7 @@ def _special_case_of_one(general: Frame, one: Frame) -> Divergence | None:
     return next((Divergence(a or b, (1, 2)) for a, b in pairs if (a and a.source) != (b and b.source)), None)
 
 
-def trace_batch(
-    fn: Callable[..., Any], args: Sequence[Any], in_axes: Any, max_batch: int | None
-) -> BatchTrace:
+def trace_batch(fn: Callable[..., Any], args: Sequence[Any], in_axes: Any, max_batch: int | None) -> BatchTrace:
     """With `max_batch=None` the batch is not followed, and the shapes are the example's."""
     call, given = split_call(fn, args, {})
     arrays = list(map(as_jit_takes_it, given))
@@ -191,6 +182,4 @@ def _from_two_sizes(at: Callable[[int], Frame], example: BatchTrace, max_batch: 
         f"{second}. A Python branch that only some other size below {max_batch} takes was not checked."
     )
     frame = Frame(at(first).program)
-    return example._replace(
-        frame=frame, notes=(note,), sized=_interpolate(frame, at(second)), divergence=divergence
-    )
+    return example._replace(frame=frame, notes=(note,), sized=_interpolate(frame, at(second)), divergence=divergence)

@@ -18,9 +18,7 @@ _HCCL_BY_LEVEL = ("false", "true", "strict", "strict")
 
 def checked_level(level: Any, soc: Soc) -> int:
     if isinstance(level, bool) or not hasattr(level, "__index__") or not 0 <= level <= 3:
-        raise ArgumentError(
-            f"level={level!r} is not defined. Use 0 (off), 1 (run), 2 (position) or 3 (batch)."
-        )
+        raise ArgumentError(f"level={level!r} is not defined. Use 0 (off), 1 (run), 2 (position) or 3 (batch).")
     if level > soc.max_level:
         raise ArgumentError(f"{soc} does not support level={level}. Its highest level is {soc.max_level}.")
     return int(level)
@@ -79,9 +77,7 @@ class Device:
         if (hf32 or conv_hf32) and not chip.cube.hf32_bits:
             raise ArgumentError(f"{chip} has no HF32. For float32 operands, use allow_fp16=True.")
         if self.overflow not in (None, *chip.formats.overflow):
-            raise ArgumentError(
-                f"overflow={overflow!r} is not a mode of {chip}: use {list(chip.formats.overflow)}."
-            )
+            raise ArgumentError(f"overflow={overflow!r} is not a mode of {chip}: use {list(chip.formats.overflow)}.")
         if self.hccl not in (None, *_HCCL_BY_LEVEL):
             raise ArgumentError(f"hccl={hccl!r} is not defined. Use False, True or 'strict'.")
         if self.hccl == "strict" and not chip.hccl_strict:

@@ -32,7 +32,7 @@ def _shipped() -> dict[str, Table]:
 @functools.cache
 def _names() -> dict[str, tuple[str, str]]:
     """Every accepted name, with its family and variant. A family's first variant is its default."""
-    names = {}
+    names: dict[str, tuple[str, str]] = {}
     for family, table in _shipped().items():
         default = next(iter(table["variants"]))
         names |= {alias: (family, default) for alias in (family, *table.get("aliases", ()))}
@@ -81,9 +81,7 @@ def _resolve(table: Table, family: str, variant: str | None) -> Table:
     fields = _override(base, {"family": family, "name": family} | own)
     if variant is None:
         return fields
-    return _override(
-        fields, {"name": variant} | expect(dict, table["variants"][variant], f"variants.{variant}")
-    )
+    return _override(fields, {"name": variant} | expect(dict, table["variants"][variant], f"variants.{variant}"))
 
 
 def _checked(fields: Table) -> Soc:
@@ -95,9 +93,7 @@ def _checked(fields: Table) -> Soc:
     if not soc.formats.overflow:
         raise ChipError("field 'formats.overflow' must list at least one mode.")
     if soc.matmul.rotate_chunk % 16:
-        raise ChipError(
-            f"field 'matmul.rotate_chunk' must be a multiple of 16, not {soc.matmul.rotate_chunk}."
-        )
+        raise ChipError(f"field 'matmul.rotate_chunk' must be a multiple of 16, not {soc.matmul.rotate_chunk}.")
     if soc.matmul.rotate_min_k and (soc.matmul.float32_span or soc.matmul.stream_min_k):
         raise ChipError("field 'matmul.rotate_min_k' must be 0 where stream_min_k or float32_span is set.")
     return dataclasses.replace(soc, assumed=tuple(sorted(set(soc.assumed))))

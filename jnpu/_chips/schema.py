@@ -22,7 +22,7 @@ def field_paths(cls: Any) -> Iterator[str]:
     for name, kind in _fields(cls).items():
         yield name
         if dataclasses.is_dataclass(kind):
-            yield from (f"{name}.{inner}" for inner in _fields(kind))
+            yield from (f"{name}.{inner.name}" for inner in dataclasses.fields(kind))
 
 
 def expect(kind: type, value: Any, field: str) -> Any:

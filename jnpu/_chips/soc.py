@@ -154,9 +154,7 @@ class AiCpuRules:
     scatter_axes: Literal["any", "first or last", "last"]
 
 
-Race = Literal[
-    "index_add", "scatter_add", "embedding_backward", "rms_norm_backward", "conv_backward", "all_reduce"
-]
+Race = Literal["index_add", "scatter_add", "embedding_backward", "rms_norm_backward", "conv_backward", "all_reduce"]
 
 
 @jax.tree_util.register_static

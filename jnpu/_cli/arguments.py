@@ -11,10 +11,7 @@ from .._errors import ArgumentError
 
 def add_soc_option(parser: argparse.ArgumentParser, default: str | None = "ascend910b") -> None:
     parser.add_argument(
-        "--soc",
-        "--soc_version",
-        default=default,
-        help="a chip's name, or a .toml file (default: %(default)s)",
+        "--soc", "--soc_version", default=default, help="a chip's name, or a .toml file (default: %(default)s)"
     )
 
 
@@ -38,6 +35,4 @@ def device_from(options: argparse.Namespace) -> Device:
     if given and options.level is not None:
         raise ArgumentError("Give --level, or --deterministic and --deterministic_level, but not both.")
     level = level_from_options(given) if options.level is None else options.level
-    return Device(
-        soc_from(options), level, hf32=options.hf32, allow_fp16=options.allow_fp16, hccl=options.hccl
-    )
+    return Device(soc_from(options), level, hf32=options.hf32, allow_fp16=options.allow_fp16, hccl=options.hccl)

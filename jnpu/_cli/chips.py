@@ -21,9 +21,7 @@ def list_chips(options: argparse.Namespace) -> int:
     rows: list[Sequence[object]] = [("family", "variant", "arch", "cube/vector cores", "levels", "")]
     for soc in map(get_soc, list_socs(variants=options.variants)):
         cores = f"{soc.cube_cores}/{soc.vector_cores}" + " (assumed)" * ("cube_cores" in soc.assumed)
-        rows.append(
-            (soc.family, soc, soc.arch, cores, f"0-{soc.max_level}" if soc.max_level else 0, soc.description)
-        )
+        rows.append((soc.family, soc, soc.arch, cores, f"0-{soc.max_level}" if soc.max_level else 0, soc.description))
     _print_table(rows)
     return 0
 
@@ -37,13 +35,7 @@ def show_routes(options: argparse.Namespace) -> int:
         try:
             found = route(options.op, *dtypes, device=Device(soc), mode=options.mode, is_scalar=is_scalar)
             rows.append(
-                (
-                    name,
-                    found.engine,
-                    found.out_dtype,
-                    found.basis,
-                    f"Refused: {found.refusal}" if found.refusal else "",
-                )
+                (name, found.engine, found.out_dtype, found.basis, f"Refused: {found.refusal}" if found.refusal else "")
             )
         except DtypeError as error:
             rows.append((name, "-", "-", "", f"Refused: {error}"))

@@ -40,14 +40,11 @@ def _index(*shape: int) -> np.ndarray:
 
 def _elementary(device: Device) -> Any:
     x, y = (
-        np.concatenate([_patterns(F32, 4096, salt=salt), _values(4096, salt=salt), 20 * _values(999)])
-        for salt in "xy"
+        np.concatenate([_patterns(F32, 4096, salt=salt), _values(4096, salt=salt), 20 * _values(999)]) for salt in "xy"
     )
     binary = ("add", "sub", "mul", "div", "pow", "atan2")
     names = [name for name in FUNCTIONS if name not in ("fma", "log2")]  # JAX 0.10 has no such primitives.
-    return emulate(
-        lambda x, y: [getattr(lax, name)(*(x, y)[: 1 + (name in binary)]) for name in names], device
-    )(x, y)
+    return emulate(lambda x, y: [getattr(lax, name)(*(x, y)[: 1 + (name in binary)]) for name in names], device)(x, y)
 
 
 def _arithmetic() -> Any:
@@ -83,10 +80,7 @@ CASES: dict[str, Callable[[], Any]] = {
     "matmul, split": functools.partial(_matmul, A2, F32, 3, 9216, 40),
     "matmul, stream-K": functools.partial(_matmul, A5, F32, 40, 8200, 100),
     "matmul, HF32": functools.partial(_matmul, Device("ascend950", hf32=True), F32, 5, 300, 20),
-    "sum and mean": lambda: (
-        ops.sum(_values(3, 40000), -1, device=A2),
-        ops.mean(_values(70, 33), device=TOY),
-    ),
+    "sum and mean": lambda: (ops.sum(_values(3, 40000), -1, device=A2), ops.mean(_values(70, 33), device=TOY)),
     "cumsum": lambda: ops.cumsum(_values(2, 300), device=TOY),
     "softmax": lambda: [op(50 * _values(9, 700), device=A2) for op in (ops.softmax, ops.log_softmax)],
     "norms": lambda: [op(_values(9, 700), _values(700), device=A2) for op in (ops.rms_norm, ops.layer_norm)],
@@ -118,9 +112,7 @@ CASES: dict[str, Callable[[], Any]] = {
 
 
 def _digest(case: Callable[[], Any]) -> str:
-    return hashlib.sha256(
-        b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(case()))
-    ).hexdigest()[:16]
+    return hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(case()))).hexdigest()[:16]
 
 
 def run(options: argparse.Namespace) -> int:
@@ -132,11 +124,6 @@ def run(options: argparse.Namespace) -> int:
     for name, case in CASES.items():
         digest = _digest(case)
         differing += digest != shipped[name]
-        print(
-            f"{name:32}{digest}  {'ok' if digest == shipped[name] else f'DIFFERS from {shipped[name]}'}",
-            flush=True,
-        )
-    print(
-        f"{len(CASES) - differing} of {len(CASES)} digests match on JAX {jax.__version__}, {jax.default_backend()}."
-    )
+        print(f"{name:32}{digest}  {'ok' if digest == shipped[name] else f'DIFFERS from {shipped[name]}'}", flush=True)
+    print(f"{len(CASES) - differing} of {len(CASES)} digests match on JAX {jax.__version__}, {jax.default_backend()}.")
     return int(differing > 0)

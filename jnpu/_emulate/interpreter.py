@@ -96,9 +96,7 @@ class Interpreter:
                 lax.full(aval.shape, 0, aval.dtype) for aval in node.outputs[len(carries) :]
             ]
         # On the CPU, a plain scan would convert the whole of each bfloat16 stack to float32 and back.
-        (count, carries), stacked = lax.scan(
-            body, (self.races_run, carries), lax.iota(I32, length), length, reverse
-        )
+        (count, carries), stacked = lax.scan(body, (self.races_run, carries), lax.iota(I32, length), length, reverse)
         restored = zip(stacked, node.outputs[len(carries) :])
         return count, carries + [from_bits(ys, BF16) if aval.dtype == BF16 else ys for ys, aval in restored]
 
@@ -139,6 +137,4 @@ class Interpreter:
 
 
 def _where_going(going: Array, new: Array, old: Array) -> Array:
-    return (
-        lax.select(lax.broadcast_in_dim(going, new.shape, range(going.ndim)), new, old) if going.ndim else new
-    )
+    return lax.select(lax.broadcast_in_dim(going, new.shape, range(going.ndim)), new, old) if going.ndim else new

@@ -34,11 +34,7 @@ class Settings:
 
     @classmethod
     def of(
-        cls,
-        device: Any,
-        levels: Mapping[str, int] | None,
-        host: Iterable[Any],
-        rules: Mapping[Any, Rule] | None,
+        cls, device: Any, levels: Mapping[str, int] | None, host: Iterable[Any], rules: Mapping[Any, Rule] | None
     ) -> Settings:
         soc = checked_device(device).soc
         if not all(isinstance(table, Mapping | None) for table in (levels, rules)):
@@ -124,14 +120,11 @@ class Policy:
             return None
         nested = [inner for jaxpr in jaxprs_in_params(node.params) for inner in Frame(jaxpr).walk()]
         exact_inside = all(inner.name in EXACT or inner.frames or not has_floats(inner) for inner in nested)
-        if (
-            exact_inside
-            and name not in _FOREIGN
-            and (name in ("reduce", "reduce_window") or not has_floats(node))
-        ):
+        if exact_inside and name not in _FOREIGN and (name in ("reduce", "reduce_window") or not has_floats(node)):
             return None
+        operands = ", ".join(aval.str_short() for aval in node.inputs)
         raise UnmodelledOpError(
-            f"{name} of {', '.join(aval.str_short() for aval in node.inputs)} has no rule for {self.settings.device.soc}. "
+            f"{name} of {operands} has no rule for {self.settings.device.soc}. "
             f"Pass host=[{name!r}] to accept the host's bits, or rules={{{name!r}: ...}} to model it."
         )
 
@@ -146,6 +139,4 @@ def _inside_rule_for(node: Node) -> bool:
 
 def _check_results(node: Node, results: list[Any]) -> None:
     if [(aval.ndim, aval.dtype) for aval in results] != [(aval.ndim, aval.dtype) for aval in node.outputs]:
-        raise ArgumentError(
-            f"The rule for {node.name} returned {results}, but the primitive returns {node.outputs}."
-        )
+        raise ArgumentError(f"The rule for {node.name} returned {results}, but the primitive returns {node.outputs}.")

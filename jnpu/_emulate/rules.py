@@ -70,12 +70,8 @@ def _integer_pow(site: Site, x: Array, *, y: int) -> Array:
     if 0 <= y <= 3:
         return functools.reduce(lax.mul, [x] * y) if y else jnp.ones_like(x)
     if not is_float(x.dtype):
-        return (
-            1 / lax.integer_pow(x, -y)
-            if y < 0
-            else lax.integer_pow(x, y // 2) * lax.integer_pow(x, y - y // 2)
-        )
-    return 1 / x if y == -1 else _elementwise("pow", site, x, np.array(y, I32))
+        return 1 / lax.integer_pow(x, -y) if y < 0 else lax.integer_pow(x, y // 2) * lax.integer_pow(x, y - y // 2)
+    return 1 / x if y == -1 else _elementwise("pow", site, x, jnp.asarray(y, I32))
 
 
 @rule("reduce_prod")
@@ -100,9 +96,7 @@ def _dot_general(
     a, b = (x if is_float(x.dtype) or x.dtype.kind == "c" else cast(site.launch, x, dtype) for x in (a, b))
     transposed = bool(b_free) and b.ndim - 1 in b_inner and a.ndim - 1 in a_inner
     left = merge_axes(a, [*([axis] for axis in a_batch), a_free, a_inner])
-    right = merge_axes(
-        b, [*([axis] for axis in b_batch), *((b_free, b_inner) if transposed else (b_inner, b_free))]
-    )
+    right = merge_axes(b, [*([axis] for axis in b_batch), *((b_free, b_inner) if transposed else (b_inner, b_free))])
     return lax.reshape(matmul_p(site.launch, left, right, transposed=transposed, dtype=dtype), shape)
 
 
@@ -110,18 +104,14 @@ def _dot_general(
 def _conv(
     site: Site, x: Array, w: Array, *, dimension_numbers: Any, preferred_element_type: Any, **params: Any
 ) -> Array:
-    (x_batch, x_feature, *x_space), (w_out, w_in, *w_space), (out_batch, out_feature, *out_space) = (
-        dimension_numbers
-    )
+    (x_batch, x_feature, *x_space), (w_out, w_in, *w_space), (out_batch, out_feature, *out_space) = dimension_numbers
     geometry = (params[name] for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation"))
     windows = tuple(map(Window, (w.shape[axis] for axis in w_space), *geometry))
     # The weight gradient is the convolution in which the input's batch and feature axes trade places.
     name = "conv_backward" if site.backward and x_batch > x_feature else "conv"
     x, w = x.transpose(x_batch, *x_space, x_feature), w.transpose(*w_space, w_in, w_out)
     groups = params["feature_group_count"], params["batch_group_count"]
-    result = convolve(
-        site.launch, x, w, None, windows, groups, np.dtype(preferred_element_type or x.dtype), name
-    )
+    result = convolve(site.launch, x, w, None, windows, groups, np.dtype(preferred_element_type or x.dtype), name)
     return result.transpose(np.argsort([out_batch, *out_space, out_feature]).tolist())
 
 
@@ -163,22 +153,12 @@ def _psum(to: str, site: Site, x: Array, *, axes: Sequence[Any], axis_index_grou
     return sum_ranks(site.launch, ranks, name="all_reduce")
 
 
-RULES |= {
-    "psum": functools.partial(_psum, "varying"),
-    "psum_invariant": functools.partial(_psum, "invarying"),
-}
+RULES |= {"psum": functools.partial(_psum, "varying"), "psum_invariant": functools.partial(_psum, "invarying")}
 
 
 @rule("reduce_scatter")
 def _psum_scatter(
-    site: Site,
-    x: Array,
-    *,
-    axis_name: Any,
-    scatter_dimension: int,
-    tiled: bool,
-    axis_index_groups: Any,
-    **_: Any,
+    site: Site, x: Array, *, axis_name: Any, scatter_dimension: int, tiled: bool, axis_index_groups: Any, **_: Any
 ) -> Array:
     if axis_index_groups is not None:
         raise UnmodelledOpError("jnpu does not model psum_scatter with axis_index_groups.")

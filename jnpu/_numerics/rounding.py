@@ -80,9 +80,7 @@ def quotient(a: Array, b: Array) -> Array:
 def flush(x: Array) -> Array:
     """Replaces float32 subnormals with a zero of the same sign."""
     pattern = bits(x)
-    return from_bits(
-        choose(lax.eq(_and(pattern, _EXPONENT), np.uint32(0)), _and(pattern, _SIGN), pattern), F32
-    )
+    return from_bits(choose(lax.eq(_and(pattern, _EXPONENT), np.uint32(0)), _and(pattern, _SIGN), pattern), F32)
 
 
 def to_float32(x: Array) -> Array:
@@ -122,9 +120,7 @@ def narrow(x: Array, dtype: np.dtype, saturate: bool = False) -> Array:
     if dtype == F32 and not saturate:
         return pin(x)
     if dtype == BF16:
-        pattern = lax.shift_right_logical(_add_half(bits(x), dropped=16, ties="even"), np.uint32(16)).astype(
-            U16
-        )
+        pattern = lax.shift_right_logical(_add_half(bits(x), dropped=16, ties="even"), np.uint32(16)).astype(U16)
     else:
         pattern = _to_half(bits(x)).astype(U16) if dtype == F16 else bits(x)
     if saturate:

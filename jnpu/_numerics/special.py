@@ -40,9 +40,7 @@ def erfc(x: Array) -> Array:
 
 def erf(x: Array) -> Array:
     size = lax.abs(x)
-    return jnp.copysign(
-        choose(size < 0.5, times(size, polynomial(times(x, x), _ERF_SERIES)), 1.0 - erfc(size)), x
-    )
+    return jnp.copysign(choose(size < 0.5, times(size, polynomial(times(x, x), _ERF_SERIES)), 1.0 - erfc(size)), x)
 
 
 def erf_inv(x: Array) -> Array:

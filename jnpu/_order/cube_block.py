@@ -64,16 +64,14 @@ def _spread_terms(window: Array, shape: tuple[int, ...], axes: Sequence[int | No
     kept = [i for i, axis in enumerate(axes) if axis is None or window.shape[i] > 1]
     targets = [axes[i] for i in kept]
     terms = lax.unstack(lax.reshape(window, [window.shape[i] for i in kept]), targets.index(None))
-    return [
-        lax.broadcast_in_dim(term.astype(F64), shape, [a for a in targets if a is not None]) for term in terms
-    ]
+    return [lax.broadcast_in_dim(term.astype(F64), shape, [a for a in targets if a is not None]) for term in terms]
 
 
 def _count(length: Any, piece: int) -> Any:
     return cdiv(length, piece) if isinstance(length, int) else lax.div(length + (piece - 1), np.int32(piece))
 
 
-def _repeat(count: Any, body: Callable[[Array, Array], Array], total: Array) -> Array:
+def _repeat(count: Any, body: Callable[[Any, Array], Array], total: Array) -> Array:
     """A while loop even if `count` is known: it has less for XLA to simplify than a scan."""
     return lax.while_loop(lambda s: s[0] < count, lambda s: (s[0] + 1, body(*s)), (np.int32(0), total))[1]
 

@@ -110,11 +110,7 @@ def _chain(x: Array, axis: int, step: int, combine: Add) -> Array:
     if step == 1 and x.shape[axis] <= _UNROLLED:
         return functools.reduce(combine, _items(x, axis))
     x = split_axis(jnp.moveaxis(x, axis, 0), 0, _UNROLLED if step == 1 else step)
-    return (
-        as_one_kernel(loop, Spec(x.shape[2:], F32), x)
-        if math.prod(x.shape[2:]) < _ONE_KERNEL_OUTPUTS
-        else loop(x)
-    )
+    return as_one_kernel(loop, Spec(x.shape[2:], F32), x) if math.prod(x.shape[2:]) < _ONE_KERNEL_OUTPUTS else loop(x)
 
 
 def _slice_sum(x: Array, axis: int, order: Order, combine: Add, load: Load) -> Array:

@@ -1,9 +1,9 @@
 """Hints to XLA's CPU compiler. They change speed and never bits.
 
-`materialize` and `as_one_kernel` are a call that XLA may not inline. Its operands and result travel in tuples, as in the calls
-that XLA makes itself for small loops: JAX 0.10 aborts if a bare parameter turns out to be unused.
-The attributes are XLA internals, so other platforms, sharded programs and untested JAX versions go
-without.
+`materialize` and `as_one_kernel` are a call that XLA may not inline. Its operands and result travel
+in tuples, as in the calls that XLA makes itself for small loops: JAX 0.10 aborts if a bare parameter
+turns out to be unused. The attributes are XLA internals, so other platforms, sharded programs and
+untested JAX versions go without.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,12 +14,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import func, stablehlo
+from jax.extend.mlir.dialects import func as func_dialect
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from .._dtypes import BF16, I32, Spec
 from .._numerics.rounding import bits, from_bits
 
+func: Any = func_dialect  # Its type stubs lack the constructors that it has.
 _TESTED = jax.__version_info__ < (0, 13)
 
 _call_p = Primitive("jnpu_hinted_call")
@@ -35,21 +37,15 @@ def _lower_as_call(context: Any, *values: Any, fn: Any, result: Spec) -> Any:
     if getattr(module.axis_context, "num_devices", None) != 1:  # The partitioner takes no tuples.
         return _lower_inline(context, *values, fn=fn, result=result)
     operands = stablehlo.tuple(values)
-    results = ir.TupleType.get_tuple(
-        [ir.RankedTensorType.get(result.shape, mlir.dtype_to_ir_type(result.dtype))]
-    )
-    callee = func.FuncOp(
-        "hinted", ir.FunctionType.get([operands.type], [results]), visibility="private", ip=module.ip
-    )
+    results = ir.TupleType.get_tuple([ir.RankedTensorType.get(result.shape, mlir.dtype_to_ir_type(result.dtype))])
+    callee = func.FuncOp("hinted", ir.FunctionType.get([operands.type], [results]), visibility="private", ip=module.ip)
     module.symbol_table.insert(callee)
     with ir.InsertionPoint(block := callee.add_entry_block()):
         arguments = [stablehlo.get_tuple_element(block.arguments[0], i) for i in range(len(values))]
         func.return_([stablehlo.tuple(_lower_inline(context, *arguments, fn=fn, result=result))])
     call = func.CallOp(callee, [operands])
     hints = {"inlineable": "false"} | ({"xla_cpu_small_call": "true"} if fn else {})
-    call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(
-        {k: ir.StringAttr.get(v) for k, v in hints.items()}
-    )
+    call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get({k: ir.StringAttr.get(v) for k, v in hints.items()})
     return [stablehlo.get_tuple_element(call.result, 0)]
 
 

@@ -53,9 +53,7 @@ class Tree:
             size.append(sum(size[child] for child in step))
         by_rank = sorted(range(len(size)), key=lambda node: (size[node], first[node]))
         number = {node: rank for rank, node in enumerate(by_rank)}
-        steps = (
-            sorted(self.steps[node - self.terms], key=first.__getitem__) for node in by_rank[self.terms :]
-        )
+        steps = (sorted(self.steps[node - self.terms], key=first.__getitem__) for node in by_rank[self.terms :])
         object.__setattr__(self, "steps", tuple(tuple(number[child] for child in step) for step in steps))
 
     @classmethod
@@ -94,9 +92,7 @@ class Tree:
 
     def __repr__(self) -> str:
         widest = max(map(len, self.steps), default=0)
-        summary = f"Tree of {self.terms} terms in {len(self.steps)} steps" + f", up to {widest} at once" * (
-            widest > 2
-        )
+        summary = f"Tree of {self.terms} terms in {len(self.steps)} steps" + f", up to {widest} at once" * (widest > 2)
         return f"{summary}: {self._text(self.terms + len(self.steps) - 1, _PRINTED_CHARACTERS)}"
 
 
@@ -124,9 +120,7 @@ def _unfold(order: Order, terms: int) -> tuple[tuple[int, ...], ...]:
     def cut(nodes: list[Any], spans: Sequence[int | None], merge: str) -> Any:
         if spans:
             span = spans[0] or len(nodes)
-            return combine(
-                [cut(nodes[i : i + span], spans[1:], "chain") for i in range(0, len(nodes), span)], merge
-            )
+            return combine([cut(nodes[i : i + span], spans[1:], "chain") for i in range(0, len(nodes), span)], merge)
         nodes = nodes + [None] * (-len(nodes) % order.step)
         nodes = nodes[order.start % len(nodes) :] + nodes[: order.start % len(nodes)]
         return by_pairs(

@@ -23,9 +23,7 @@ class Window(NamedTuple):
 
     def count(self, length: int) -> int:
         """How many places the window takes along an axis of this length."""
-        return max(
-            0, (dilated(length, self.input_dilation) + sum(self.padding) - self.reach) // self.stride + 1
-        )
+        return max(0, (dilated(length, self.input_dilation) + sum(self.padding) - self.reach) // self.stride + 1)
 
 
 def dilated(length: int, dilation: int) -> int:

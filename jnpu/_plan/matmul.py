@@ -57,9 +57,7 @@ def matmul_stage(device: Device, form: str, grid: Grid, depth: int, linear_layou
         few_tiles = 2 * _tiles(grid, rules.split_tile) < cores and not linear_layout
         small = four_bytes and max(grid[1:]) <= rules.split_small_side and depth >= rules.split_small_min_k
         if small or (few_tiles and depth >= rules.split_chunk * cores):
-            span = round_up(
-                cdiv(depth, cores), max(1, rules.split_chunk // 2) if four_bytes else rules.split_chunk
-            )
+            span = round_up(cdiv(depth, cores), max(1, rules.split_chunk // 2) if four_bytes else rules.split_chunk)
             cause = f"The output is too small to occupy {cores} cores, so K is split into slices of {span}."
             return stage((Order(span, step=step),), cause, "split_chunk")
 
@@ -79,16 +77,12 @@ def matmul_stage(device: Device, form: str, grid: Grid, depth: int, linear_layou
         tail = tiles % cores
         aligned = grid[0] == 1 and math.prod(grid) == tiles * math.prod(rules.tile)
         if aligned and depth_16_bit >= rules.stream_min_k and tiles >= cores and 0 < 2 * tail <= cores:
-            cause = (
-                f"Stream-K: in the last {tail} of {tiles} output tiles only, K is cut into {cores // tail}."
-            )
+            cause = f"Stream-K: in the last {tail} of {tiles} output tiles only, K is cut into {cores // tail}."
             orders = whole, streamed(cores // tail)
             return stage(orders, cause, "stream_min_k", grid=grid, tile=rules.tile, tail=tail)
 
     if slice_span:
-        return stage(
-            (whole,), f"A long float32 K is cut into slices of {slice_span}, at every level.", "float32_span"
-        )
+        return stage((whole,), f"A long float32 K is cut into slices of {slice_span}, at every level.", "float32_span")
     return uncut_stage(soc, form, depth)
 
 
@@ -98,10 +92,6 @@ def conv_stage(device: Device, form: str, depth: int, weight_gradient: bool) -> 
     if not weight_gradient:
         return uncut_stage(soc, form, depth, "the window")
     step, racing = cube_step(soc, form), device.level == 0 and "conv_backward" in soc.races
-    order = Order(
-        round_up(cdiv(max(depth, 1), soc.cube_cores), 16), step=step, merge="arrival" if racing else "chain"
-    )
+    order = Order(round_up(cdiv(max(depth, 1), soc.cube_cores), 16), step=step, merge="arrival" if racing else "chain")
     cause = "Cores add their shares of the weight gradient " + ("as they arrive." if racing else "in order.")
-    return Stage(
-        depth, (order,), name="the window", cause=cause, basis=soc.basis("races") if racing else "assumed"
-    )
+    return Stage(depth, (order,), name="the window", cause=cause, basis=soc.basis("races") if racing else "assumed")

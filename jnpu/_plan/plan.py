@@ -77,9 +77,7 @@ class Plan:
         ]
         for stage in self.stages:
             distinct = list(dict.fromkeys(stage.orders))
-            others = f" and {len(distinct) - 1} more, by {stage.tile[0]}x{stage.tile[1]} tile" * (
-                len(distinct) > 1
-            )
+            others = f" and {len(distinct) - 1} more, by {stage.tile[0]}x{stage.tile[1]} tile" * (len(distinct) > 1)
             lines.append(f"  {stage.name}: {stage.terms} terms, {stage.order}{others} ({stage.basis})")
             lines.append(textwrap.fill(stage.cause, 100, initial_indent="    ", subsequent_indent="    "))
         return "\n".join(lines)

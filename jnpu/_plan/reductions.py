@@ -20,17 +20,13 @@ def _shared_span(soc: Soc, terms: int, rows: int) -> int | None:
 
 def sum_stage(device: Device, terms: int, rows: int, name: str) -> Stage:
     soc = device.soc
-    span = (
-        soc.vector.tile if device.level == 3 and terms > soc.vector.tile else _shared_span(soc, terms, rows)
-    )
+    span = soc.vector.tile if device.level == 3 and terms > soc.vector.tile else _shared_span(soc, terms, rows)
     if span is None:
         cause = "One core folds the whole row."
     elif device.level == 3:
         cause = f"The row is cut every {span} terms, whatever the batch."
     else:
-        cause = (
-            f"There are too few rows for {soc.vector_cores} cores, so each row is cut into slices of {span}."
-        )
+        cause = f"There are too few rows for {soc.vector_cores} cores, so each row is cut into slices of {span}."
     order = Order(span, lanes=soc.vector.lanes, tree="fold", merge="fold")
     return Stage(terms, (order,), name=name, cause=cause, basis=_basis(soc, "vector.tile"))
 
@@ -78,12 +74,8 @@ def atomic_stage(device: Device, kind: str, terms: int, span: int = 1, on_core: 
     soc = device.soc
     if device.level == 0 and kind in soc.races and on_core:
         cause = "Cores add to one address atomically, in the order in which they arrive."
-        return Stage(
-            terms, (Order(span, merge="arrival"),), name="updates", cause=cause, basis=soc.basis("races")
-        )
-    return Stage(
-        terms, (Order(span),), name="updates", cause="Updates are added in index order.", basis="assumed"
-    )
+        return Stage(terms, (Order(span, merge="arrival"),), name="updates", cause=cause, basis=soc.basis("races"))
+    return Stage(terms, (Order(span),), name="updates", cause="Updates are added in index order.", basis="assumed")
 
 
 @functools.cache

@@ -94,9 +94,7 @@ def _shape_needs_ai_cpu(soc: Soc, op: str, shape: Sequence[int], axis: int, k: i
     rules, axis = soc.aicpu, axis % len(shape)
     if op == "sort":
         too_long = 0 < rules.sort_above < shape[axis]
-        return (
-            too_long or (rules.sort_of_one and shape[axis] == 1) or (rules.sort_stable_ascending and stable)
-        )
+        return too_long or (rules.sort_of_one and shape[axis] == 1) or (rules.sort_stable_ascending and stable)
     if op == "topk":
         return 0 < rules.topk_above < math.prod(shape) and k < 8
     allowed = {"any": (axis,), "first or last": (0, len(shape) - 1), "last": (len(shape) - 1,)}
@@ -192,9 +190,7 @@ def route(
     """
     soc, name, given = checked_device(device).soc, str(op).strip().lower(), tuple(map(as_dtype, dtypes))
     if name not in OPERATORS:
-        raise ArgumentError(
-            f"Unknown operator {op!r}.{suggestion(name, OPERATORS)} Known: {', '.join(OPERATORS)}."
-        )
+        raise ArgumentError(f"Unknown operator {op!r}.{suggestion(name, OPERATORS)} Known: {', '.join(OPERATORS)}.")
     if len(given) not in ((2,) if name == "cast" else (1, 2)):
         wanted = "a source and a target dtype" if name == "cast" else "one or two dtypes"
         raise ArgumentError(f"{name} takes {wanted}, but got {len(given)}.")

@@ -122,9 +122,7 @@ class Node:
         elif self.name == "cond" and self.params.get("branches_platforms"):
             # `lax.platform_dependent`: every host takes the CPU's branch.
             choices = zip(self.params["branches"], self.params["branches_platforms"])
-            program = next(
-                (b for b, names in choices if names is None or "cpu" in names), self.params["branches"][0]
-            )
+            program = next((b for b, names in choices if names is None or "cpu" in names), self.params["branches"][0])
         else:
             return None
         return Frame(program, self, self.callee_inputs(self.eqn.invars))
@@ -150,9 +148,7 @@ class Node:
     def loop_inputs(self, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
         """A scan's (constants, carries, sequences), or a while's (test constants, body constants, carries)."""
         first, second = (
-            scan_counts(self.eqn)
-            if self.name == "scan"
-            else (self.params["cond_nconsts"], self.params["body_nconsts"])
+            scan_counts(self.eqn) if self.name == "scan" else (self.params["cond_nconsts"], self.params["body_nconsts"])
         )
         return list(inputs[:first]), list(inputs[first : first + second]), list(inputs[first + second :])
 

@@ -44,9 +44,7 @@ def split(tree: Any) -> tuple[Skeleton, list[Any]]:
     return Skeleton(treedef, identities, static), [leaf for leaf in leaves if is_array(leaf)]
 
 
-def split_call(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Skeleton, list[Any]]:
+def split_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Skeleton, list[Any]]:
     """`fn` is split too: a module's weights are arrays like any other."""
     if not callable(fn):
         raise ArgumentError(f"Expected a function, got {type(fn).__name__}.")
@@ -59,9 +57,7 @@ def as_jit_takes_it(array: Any) -> Any:
         return array
     narrowed = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
     if array.dtype.kind in "iu" and narrowed is not array and not np.array_equal(narrowed, array):
-        raise ArgumentError(
-            f"An argument holds integers beyond {narrowed.dtype}. Pass it as jnpu.asarray(x)."
-        )
+        raise ArgumentError(f"An argument holds integers beyond {narrowed.dtype}. Pass it as jnpu.asarray(x).")
     return narrowed
 
 
@@ -81,7 +77,5 @@ def trace(call: Skeleton, arrays: Sequence[Any]) -> Traced:
         return outputs
 
     # As abstract values, 64-bit arrays are not narrowed.
-    avals = [
-        jax.typeof(x) if isinstance(x, jax.Array) else jax.core.ShapedArray(x.shape, x.dtype) for x in arrays
-    ]
+    avals = [jax.typeof(x) if isinstance(x, jax.Array) else jax.core.ShapedArray(x.shape, x.dtype) for x in arrays]
     return Traced(Frame(jax.make_jaxpr(flat)(*avals)), skeletons[0])

@@ -139,9 +139,7 @@ def _call(name: str, a: Any, b: Any, device: Device, entry: Any = None) -> Array
             left = left._replace(kind="0-d")
         launch, rank = Launch(checked_device(device)), max(a.ndim, b.ndim)
         if rank > _MAX_RANK:
-            raise ArgumentError(
-                f"{name} of {Spec.of(a)} and {Spec.of(b)}: the rank may be at most {_MAX_RANK}."
-            )
+            raise ArgumentError(f"{name} of {Spec.of(a)} and {Spec.of(b)}: the rank may be at most {_MAX_RANK}.")
         a, b = with_rank(a, rank), with_rank(b, rank)
         return arithmetic_p(launch, a, b, name=name, kinds=(left, right), entry=entry)
 
@@ -176,16 +174,11 @@ def div(a: Any, b: Any, *, device: Device, rounding_mode: str | None = None) -> 
     return _call("div", a, b, device, rounding_mode)
 
 
-def real_div(
-    a: Any, b: Any, *, device: Device, mode: int | None = None, is_scalar: bool | None = None
-) -> Array:
+def real_div(a: Any, b: Any, *, device: Device, mode: int | None = None, is_scalar: bool | None = None) -> Array:
     """The low-level RealDiv operator, which casts nothing. Give `mode`, `is_scalar` or neither.
 
     The entry point picks only the output dtype: mode 1 does not truncate a float quotient.
     `jnpu.route("real_div", ...)` shows the dtype and the engine.
     """
-    entry = (
-        None if mode is None else whole_number("mode", mode),
-        None if is_scalar is None else bool(is_scalar),
-    )
+    entry = (None if mode is None else whole_number("mode", mode), None if is_scalar is None else bool(is_scalar))
     return _call("real_div", a, b, device, entry)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -35,9 +36,7 @@ def _check(device: Device, q: Spec, k: Spec, v: Spec, *mask: Spec, **_: Any) -> 
     if not q.dtype == k.dtype == v.dtype:
         raise DtypeError("q, k and v must have one dtype. Cast them.")
     batch = broadcast(*(x.shape[:-2] for x in (q, k, v, *mask)))
-    return Signature(
-        Spec((*batch, q.shape[-2], v.shape[-1]), q.dtype), route_op("batch_matmul", q.dtype, device)
-    )
+    return Signature(Spec((*batch, q.shape[-2], v.shape[-1]), q.dtype), route_op("batch_matmul", q.dtype, device))
 
 
 def _stages(device: Device, q: Spec, k: Spec, v: Spec, *_: Spec, **__: Any) -> tuple[Stage, ...]:
@@ -46,9 +45,7 @@ def _stages(device: Device, q: Spec, k: Spec, v: Spec, *_: Spec, **__: Any) -> t
     return attention_stage(device, k.shape[-2], heads), uncut_stage(device.soc, form, q.shape[-1], "the head")
 
 
-def _visible(
-    shape: tuple[int, ...], first_query: Any, first_key: Any, queries: int, keys: int, causal: bool
-) -> Array:
+def _visible(shape: tuple[int, ...], first_query: Any, first_key: Any, queries: int, keys: int, causal: bool) -> Array:
     """Which keys each query sees. The last query is aligned with the last key."""
     query, key = (lax.broadcasted_iota(I32, shape, len(shape) - axis) for axis in (2, 1))
     return key + first_key <= (query + first_query + keys - queries if causal else keys - 1)
@@ -76,14 +73,10 @@ def _kernel(
     batch = np.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v, mask) if x is not None))
     chunk = cdiv(queries, cdiv(queries, _QUERIES_AT_ONCE))
 
-    def add_block(
-        first_query: Array, number: Array, state: tuple[Array, Array, Array]
-    ) -> tuple[Array, Array, Array]:
+    def add_block(first_query: Array, number: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         old_max, weight, values = state
         block_of = functools.partial(lax.dynamic_slice_in_dim, start_index=number * block, slice_size=block)
-        chunk_of = functools.partial(
-            lax.dynamic_slice_in_dim, start_index=first_query, slice_size=chunk, axis=-2
-        )
+        chunk_of = functools.partial(lax.dynamic_slice_in_dim, start_index=first_query, slice_size=chunk, axis=-2)
         scores = fused("mul", contract(chunk_of(q), block_of(k, axis=-2), plan.stages[1], load, True), scale)
         visible = _visible(scores.shape[-2:], first_query, number * block, queries, keys, causal)
         if mask is not None:
@@ -93,14 +86,8 @@ def _kernel(
         new_max = jnp.maximum(old_max, jnp.max(scores, -1, keepdims=True))
         weights, shrink = materialize(_rescaling(scores, new_max)), materialize(_rescaling(old_max, new_max))
         block_weight = execute(weights, -1, sum_stage(device.at_level(0), block, 2**31, "").order)[..., None]
-        product = contract(
-            narrow(weights, q.dtype), block_of(v, axis=-2), uncut_stage(device.soc, form, block), load
-        )
-        return (
-            new_max,
-            add(fused("mul", weight, shrink), block_weight),
-            add(fused("mul", values, shrink), product),
-        )
+        product = contract(narrow(weights, q.dtype), block_of(v, axis=-2), uncut_stage(device.soc, form, block), load)
+        return (new_max, add(fused("mul", weight, shrink), block_weight), add(fused("mul", values, shrink), product))
 
     def attend(first_query: Array) -> Array:
         def span_state(first: Array) -> tuple[Array, Array, Array]:
@@ -123,7 +110,7 @@ def _kernel(
 
 
 # q[..., kv heads, group, queries, D], k and v[..., kv heads, 1, keys, D], and maybe a mask.
-def _mixes(*specs: Spec, causal: bool, **_: Any) -> list[tuple[int, ...]]:
+def _mixes(*specs: Spec, causal: bool, **_: Any) -> Sequence[tuple[int, ...]]:
     return [(-2, -1) if causal else (-1,), (-2, -1), (-2,), (-1,)][: len(specs)]
 
 
@@ -136,7 +123,7 @@ def _jvp(launch: Launch, result: Array, operands: Any, tangents: Any, *, scale: 
     (q, k, v, *mask), (dq, dk, dv, *dmask) = operands, tangents
     mul = functools.partial(compute, launch, "mul")
 
-    def product(a: Array | None, b: Array | None, transposed: bool) -> Array | None:
+    def product(a: Array | None, b: Array | None, transposed: bool) -> Any:
         if a is None or b is None:
             return None
         return matmul_p(launch, cast(launch, a, q.dtype), b, transposed=transposed, dtype=F32)
@@ -146,14 +133,9 @@ def _jvp(launch: Launch, result: Array, operands: Any, tangents: Any, *, scale: 
     if mask and mask[0].dtype == BOOL:
         visible &= mask[0]
     elif mask:
-        scores, visible = (
-            compute(launch, "add", scores, cast(launch, mask[0], F32)),
-            visible & (mask[0] != -np.inf),
-        )
+        scores, visible = (compute(launch, "add", scores, cast(launch, mask[0], F32)), visible & (mask[0] != -np.inf))
     lowest = np.finfo(F32).min  # Not -inf, so that a row with nothing visible stays finite.
-    weights = jnp.where(
-        visible, softmax_p(launch, jnp.where(visible, scores, lowest), name="softmax", axis=-1), 0
-    )
+    weights = jnp.where(visible, softmax_p(launch, jnp.where(visible, scores, lowest), name="softmax", axis=-1), 0)
     dscores = [mul(t, scale) for t in (product(dq, k, True), product(q, dk, True)) if t is not None]
     dscores += [t for t in dmask if t is not None]
     dweights = None
@@ -163,14 +145,10 @@ def _jvp(launch: Launch, result: Array, operands: Any, tangents: Any, *, scale: 
     return total(launch, result, product(dweights, v, False), product(weights, dv, False))
 
 
-def _attention(
-    launch: Launch, q: Array, k: Array, v: Array, mask: Array | None, *, causal: bool, scale: Any
-) -> Array:
+def _attention(launch: Launch, q: Array, k: Array, v: Array, mask: Array | None, *, causal: bool, scale: Any) -> Array:
     shapes = ", ".join(str(Spec.of(x)) for x in (q, k, v))
     if not 2 <= q.ndim == k.ndim == v.ndim or q.shape[-1] != k.shape[-1] or k.shape[:-1] != v.shape[:-1]:
-        raise ArgumentError(
-            f"attention needs q, k and v laid out as [..., heads, tokens, size], but got {shapes}."
-        )
+        raise ArgumentError(f"attention needs q, k and v laid out as [..., heads, tokens, size], but got {shapes}.")
     rank = max(q.ndim, 3)
     heads, kv_heads = (with_rank(x, rank).shape[-3] for x in (q, k))
     if kv_heads == 0 or heads % kv_heads:
@@ -190,21 +168,12 @@ def _attention(
         return lax.reshape(x, (*batch, *groups, rows, columns))
 
     scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else float(scale)
-    result = attention_p(
-        launch, *(grouped(x) for x in (q, k, v, mask) if x is not None), scale=scale, causal=causal
-    )
+    result = attention_p(launch, *(grouped(x) for x in (q, k, v, mask) if x is not None), scale=scale, causal=causal)
     return lax.reshape(result, (*scores[:-1], v.shape[-1]))
 
 
 def attention(
-    q: Any,
-    k: Any,
-    v: Any,
-    *,
-    device: Device,
-    mask: Any = None,
-    causal: bool = False,
-    scale: float | None = None,
+    q: Any, k: Any, v: Any, *, device: Device, mask: Any = None, causal: bool = False, scale: float | None = None
 ) -> Array:
     """`softmax(q @ k.T * scale + mask) @ v`, laid out as `[..., heads, tokens, size]`.
 

@@ -19,8 +19,7 @@ from ._primitive import Launch, Op, broadcast
 
 _WORTH_A_KERNEL = 2**21
 _OPERATORS = {"div": "real_div", "logistic": "sigmoid", "fma": "mul"} | {
-    name: name
-    for name in ("add", "sub", "mul", "exp", "sqrt", "cos", "log", "rsqrt", "erf", "sin", "pow", "tanh")
+    name: name for name in ("add", "sub", "mul", "exp", "sqrt", "cos", "log", "rsqrt", "erf", "sin", "pow", "tanh")
 }
 
 
@@ -38,9 +37,7 @@ def _check(device: Device, *operands: Spec, name: str, dtype: np.dtype, **_: Any
         route = route_op(_OPERATORS.get(name, "other"), operands[0].dtype, device)
         wide = is_inexact(dtype) and dtype.itemsize >= 8 and name in elementwise.ARITHMETIC
         if dtype not in FLOATS and not wide:
-            raise UnmodelledOpError(
-                f"jnpu models {name} in float32, float16 and bfloat16 only. Cast to one of them."
-            )
+            raise UnmodelledOpError(f"jnpu models {name} in float32, float16 and bfloat16 only. Cast to one of them.")
     return Signature(Spec(broadcast(*(x.shape for x in operands)), dtype), route)
 
 
@@ -62,9 +59,7 @@ elementwise_p = Op("elementwise", check=_check, kernel=_kernel, may_race=True)
 def compute(launch: Launch, name: str, *operands: Array | float, dtype: np.dtype | None = None) -> Array:
     """One elementwise function of operands of equal rank. Numbers take the first array's dtype."""
     like = next(x for x in operands if not isinstance(x, int | float))
-    arrays = [
-        lax.full((1,) * like.ndim, x, like.dtype) if isinstance(x, int | float) else x for x in operands
-    ]
+    arrays = [lax.full((1,) * like.ndim, x, like.dtype) if isinstance(x, int | float) else x for x in operands]
     return elementwise_p(launch._replace(key=None), *arrays, name=name, dtype=dtype or like.dtype)
 
 

@@ -32,9 +32,7 @@ def cube_load(device: Device, form: str, dtype: np.dtype) -> Load:
     return widen_flushed
 
 
-def _check(
-    device: Device, a: Spec, b: Spec, bias: Spec | None = None, *, transposed: bool, dtype: Any
-) -> Signature:
+def _check(device: Device, a: Spec, b: Spec, bias: Spec | None = None, *, transposed: bool, dtype: Any) -> Signature:
     depth, columns = b.shape[-2:][:: -1 if transposed else 1]
     if a.shape[-1] != depth:
         raise ArgumentError(f"The contracted sizes differ: {a.shape[-1]} and {depth}.")
@@ -62,9 +60,7 @@ def _stages(device: Device, a: Spec, b: Spec, *_: Spec, transposed: bool, **__: 
     return (matmul_stage(device, form, grid, depth, transposed),)
 
 
-def _kernel(
-    plan: Plan, a: Array, b: Array, bias: Array | None = None, *, transposed: bool, **_: Any
-) -> Array:
+def _kernel(plan: Plan, a: Array, b: Array, bias: Array | None = None, *, transposed: bool, **_: Any) -> Array:
     if not plan.stages:
         product = jnp.matmul(a, b.mT if transposed else b, preferred_element_type=I32)
         return product if bias is None else product + bias
@@ -92,34 +88,24 @@ def _jvp(launch: Launch, result: Array, operands: Any, tangents: Any, **options:
 
 
 @matmul_p.define_transpose
-def _transpose(
-    launch: Launch, cotangent: Array, position: int, operands: Any, *, transposed: bool, **_: Any
-) -> Array:
+def _transpose(launch: Launch, cotangent: Array, position: int, operands: Any, *, transposed: bool, **_: Any) -> Array:
     a, b = operands
     cotangent = cast(launch, cotangent, promote(a.dtype, b.dtype))
     if position == 0:
-        return unbroadcast(
-            launch, matmul_p(launch, cotangent, b, transposed=not transposed, dtype=a.dtype), a
-        )
+        return unbroadcast(launch, matmul_p(launch, cotangent, b, transposed=not transposed, dtype=a.dtype), a)
     # Matrices that shared `b` join the contraction, so their products are never stored one by one.
     shared = [i for i in range(b.ndim - 2) if b.shape[i] == 1 and a.shape[i] == cotangent.shape[i]]
 
     def stacked(x: Array) -> Array:
         batch = [1 if i in shared else size for i, size in enumerate(x.shape[:-2])]
         rows = math.prod(x.shape[i] for i in (*shared, -2))
-        return jnp.moveaxis(x, shared, range(x.ndim - 2 - len(shared), x.ndim - 2)).reshape(
-            *batch, rows, x.shape[-1]
-        )
+        return jnp.moveaxis(x, shared, range(x.ndim - 2 - len(shared), x.ndim - 2)).reshape(*batch, rows, x.shape[-1])
 
     left, right = (cotangent, a) if transposed else (a, cotangent)
-    return unbroadcast(
-        launch, matmul_p(launch, stacked(left).mT, stacked(right), transposed=False, dtype=b.dtype), b
-    )
+    return unbroadcast(launch, matmul_p(launch, stacked(left).mT, stacked(right), transposed=False, dtype=b.dtype), b)
 
 
-def _matmul(
-    launch: Launch, a: Array, b: Array, bias: Array | None, *, transposed: bool, out_dtype: Any
-) -> Array:
+def _matmul(launch: Launch, a: Array, b: Array, bias: Array | None, *, transposed: bool, out_dtype: Any) -> Array:
     if 0 in (a.ndim, b.ndim) or (bias is not None and bias.ndim != 1):
         raise ArgumentError("matmul needs a and b of rank 1 or more, and a bias of rank 1.")
     rank = max(a.ndim, b.ndim, 2)

@@ -68,13 +68,7 @@ class Op(Primitive):
         may_race: bool = False,
     ) -> None:
         super().__init__(f"jnpu_{name}")
-        self.check, self.kernel, self.stages, self.mixes, self.may_race = (
-            check,
-            kernel,
-            stages,
-            mixes,
-            may_race,
-        )
+        self.check, self.kernel, self.stages, self.mixes, self.may_race = (check, kernel, stages, mixes, may_race)
         self._compiled = jax.jit(self.bind, static_argnames=("device", "mapped", "keyed", "options"))
         self.def_impl(self.run_compiled)
         self.def_abstract_eval(self._abstract_eval)
@@ -84,14 +78,10 @@ class Op(Primitive):
     def __call__(self, launch: Launch, *operands: Array, **options: Any) -> Array:
         keys = [launch.key] if self.may_race and launch.key is not None else []
         frozen = tuple(sorted(options.items()))
-        return self.bind(
-            *operands, *keys, device=launch.device, mapped=launch.mapped, keyed=bool(keys), options=frozen
-        )
+        return self.bind(*operands, *keys, device=launch.device, mapped=launch.mapped, keyed=bool(keys), options=frozen)
 
     @staticmethod
-    def unpack(
-        operands: Sequence[Any], params: dict[str, Any]
-    ) -> tuple[Launch, Sequence[Any], dict[str, Any]]:
+    def unpack(operands: Sequence[Any], params: dict[str, Any]) -> tuple[Launch, Sequence[Any], dict[str, Any]]:
         """The arguments of the call that made an equation."""
         *operands, key = operands if params["keyed"] else (*operands, None)
         return Launch(params["device"], params["mapped"], key), operands, dict(params["options"])
@@ -105,9 +95,7 @@ class Op(Primitive):
             output, route = self.check(launch.device, *specs, **options)
             route.required()
         except Error as error:
-            raise type(error)(
-                f"{name} of {', '.join(map(str, specs))} on {launch.device.soc}: {error}"
-            ) from None
+            raise type(error)(f"{name} of {', '.join(map(str, specs))} on {launch.device.soc}: {error}") from None
         reductions = self.stages(launch.device, *specs, **options) if stages else ()
         return Plan(name, launch.device, specs, output, route, reductions)
 
@@ -134,9 +122,7 @@ class Op(Primitive):
         def transpose(cotangent: Any, *args: Any, **params: Any) -> list[Array | None]:
             if isinstance(cotangent, ad.Zero):
                 return [None] * len(args)
-            launch, operands, options = self.unpack(
-                [x.aval if ad.is_undefined_primal(x) else x for x in args], params
-            )
+            launch, operands, options = self.unpack([x.aval if ad.is_undefined_primal(x) else x for x in args], params)
             return [
                 rule(launch, cotangent, position, operands, **options) if ad.is_undefined_primal(x) else None
                 for position, x in enumerate(args)
@@ -153,9 +139,7 @@ class Op(Primitive):
         launches = broadcast(*(aval.shape[: params["mapped"]] for aval in avals))
         return result_aval(Spec(launches + output.shape, output.dtype), avals)
 
-    def _batch(
-        self, operands: Sequence[Array], axes: Sequence[int | None], **params: Any
-    ) -> tuple[Array, int]:
+    def _batch(self, operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> tuple[Array, int]:
         moved = [
             lax.reshape(x, (1, *np.shape(x))) if axis is None else jnp.moveaxis(x, axis, 0)
             for x, axis in zip(operands, axes)
@@ -193,9 +177,7 @@ def broadcast(*shapes: Sequence[int]) -> tuple[int, ...]:
     try:
         return lax.broadcast_shapes(*map(tuple, shapes))
     except ValueError:
-        raise ArgumentError(
-            f"The shapes {' and '.join(str(tuple(s)) for s in shapes)} do not broadcast."
-        ) from None
+        raise ArgumentError(f"The shapes {' and '.join(str(tuple(s)) for s in shapes)} do not broadcast.") from None
 
 
 def with_rank(x: Array, rank: int) -> Array:
@@ -233,16 +215,12 @@ def run_key(key: Any) -> Array | None:
         key = jnp.stack([jnp.zeros((), U32), key.astype(U32)])
     if getattr(key, "dtype", None) != U32 or key.shape not in ((2,), (4,)):
         given = Spec.of(key) if hasattr(key, "shape") else repr(key)
-        raise ArgumentError(
-            f"key must be one jax.random.key or an integer, not {given}. Map over keys with jax.vmap."
-        )
+        raise ArgumentError(f"key must be one jax.random.key or an integer, not {given}. Map over keys with jax.vmap.")
     return jnp.asarray(key) if key.shape == (2,) else key[:2] ^ (key[2:] * np.uint32(0x9E3779B8))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _staged(
-    body: Callable[..., Array], options: Options, device: Device, key: Array | None, *operands: Any
-) -> Array:
+def _staged(body: Callable[..., Array], options: Options, device: Device, key: Array | None, *operands: Any) -> Array:
     return body(Launch(device, 0, key), *operands, **dict(options))
 
 
@@ -256,7 +234,5 @@ def launch_op(body: Callable[..., Array], device: Any, key: Any, *operands: Any,
         frozen = tuple((name, tuple(v) if isinstance(v, list) else v) for name, v in options.items())
         for name, value in frozen:
             if isinstance(value, Array | np.ndarray):
-                raise ArgumentError(
-                    f"{name} must be a plain Python value, not an array. Under jit, make it static."
-                )
+                raise ArgumentError(f"{name} must be a plain Python value, not an array. Under jit, make it static.")
         return _staged(body, frozen, checked_device(device), run_key(key), *arrays)

@@ -26,9 +26,7 @@ from ._reduce import finish, reduce, require_modelled, rows_beside, scale_by_cou
 def _check(device: Device, x: Spec, *parameters: Spec, name: str, **_: Any) -> Signature:
     for operand in (x, *parameters):
         require_modelled(operand.dtype)
-    return Signature(
-        Spec(broadcast(x.shape, *(p.shape for p in parameters)), x.dtype), route_op(name, x.dtype, device)
-    )
+    return Signature(Spec(broadcast(x.shape, *(p.shape for p in parameters)), x.dtype), route_op(name, x.dtype, device))
 
 
 def _softmax_kernel(plan: Plan, x: Array, *, name: str, axis: int) -> Array:
@@ -47,18 +45,12 @@ def _softmax_stages(device: Device, x: Spec, *, axis: int, **_: Any) -> tuple[St
 
 
 softmax_p = Op(
-    "softmax",
-    check=_check,
-    kernel=_softmax_kernel,
-    stages=_softmax_stages,
-    mixes=lambda x, axis, **_: [(axis,)],
+    "softmax", check=_check, kernel=_softmax_kernel, stages=_softmax_stages, mixes=lambda x, axis, **_: [(axis,)]
 )
 
 
 @softmax_p.define_jvp
-def _softmax_jvp(
-    launch: Launch, result: Array, operands: Any, tangents: Any, *, name: str, axis: int
-) -> Array:
+def _softmax_jvp(launch: Launch, result: Array, operands: Any, tangents: Any, *, name: str, axis: int) -> Array:
     y, dx = cast(launch, result, F32), cast(launch, tangents[0], F32)
     weights = y if name == "softmax" else compute(launch, "exp", y)
     centred = compute(launch, "sub", dx, reduce(launch, compute(launch, "mul", dx, weights), [axis]))
@@ -123,16 +115,12 @@ def _norm_jvp(launch: Launch, result: Array, operands: Any, tangents: Any, *, na
     if tangents[1] is not None:
         reduction = "rms_norm_backward" if name == "rms_norm" else "sum"
         terms.append(
-            elementwise_p(
-                launch, cast(launch, tangents[1], F32), unit, name="mul", dtype=F32, reduction=reduction
-            )
+            elementwise_p(launch, cast(launch, tangents[1], F32), unit, name="mul", dtype=F32, reduction=reduction)
         )
     return cast(launch, total(launch, cast(launch, result, F32), *terms), result.dtype)
 
 
-def _norm(
-    launch: Launch, x: Array, gamma: Array | None, beta: Array | None, *, name: str, eps: float
-) -> Array:
+def _norm(launch: Launch, x: Array, gamma: Array | None, beta: Array | None, *, name: str, eps: float) -> Array:
     width = x.shape[checked_axis(-1, x.ndim)]
     parameters = [jnp.ones(width, x.dtype) if gamma is None else gamma, *([] if beta is None else [beta])]
     if any(p.shape != (width,) for p in parameters):
@@ -141,9 +129,7 @@ def _norm(
     if not isinstance(eps, int | float) or not eps >= 0:
         raise ArgumentError(f"eps={eps!r} must be a number that is not negative.")
     rows = lax.reshape(x, (math.prod(x.shape[:-1]), width))
-    result = norm_p(
-        launch, rows, *(lax.reshape(p, (1, width)) for p in parameters), name=name, eps=float(eps)
-    )
+    result = norm_p(launch, rows, *(lax.reshape(p, (1, width)) for p in parameters), name=name, eps=float(eps))
     return lax.reshape(result, x.shape)
 
 

@@ -24,9 +24,7 @@ def _route(device: Device, x: Spec, along: tuple[int, int]) -> Route:
     return route_op("scatter_add", x.dtype, device, (1,) * along[1], along[0])
 
 
-def _check(
-    device: Device, x: Spec, index: Spec, updates: Spec, *, along: tuple[int, int], **_: Any
-) -> Signature:
+def _check(device: Device, x: Spec, index: Spec, updates: Spec, *, along: tuple[int, int], **_: Any) -> Signature:
     require_modelled(x.dtype, integers=True)
     if x.dtype != updates.dtype:
         raise DtypeError(f"updates are {updates.dtype} but x is {x.dtype}. Cast one of them.")
@@ -34,11 +32,9 @@ def _check(
     return Signature(Spec(batch + x.shape[-2:], x.dtype), _route(device, x, along))
 
 
-def _stages(
-    device: Device, x: Spec, index: Spec, _: Spec, *, name: str, along: Any, **__: Any
-) -> tuple[Stage, ...]:
+def _stages(device: Device, x: Spec, index: Spec, _: Spec, *, name: str, along: Any, **__: Any) -> tuple[Stage, ...]:
     on_core = _route(device, x, along).engine == "aicore"
-    return (atomic_stage(device, name, index.shape[-2] + 1, on_core=on_core),) if is_inexact(x.dtype) else ()
+    return (atomic_stage(device, name, index.shape[-2] + 1, on_core=on_core),) if is_inexact(x.dtype) else np.empty(0)
 
 
 def _kernel(plan: Plan, x: Array, index: Array, updates: Array, *, combine: str, key: Any, **_: Any) -> Array:
@@ -62,9 +58,7 @@ def scatter_rows(
     combine: str = "add",
 ) -> Array:
     """Combines `updates[m, D]` into rows `index[m]` of `x[n, D]`, as the operator `name` would."""
-    return scatter_p(
-        launch, x, lax.reshape(index, (*index.shape, 1)), updates, name=name, along=along, combine=combine
-    )
+    return scatter_p(launch, x, lax.reshape(index, (*index.shape, 1)), updates, name=name, along=along, combine=combine)
 
 
 @scatter_p.define_jvp
@@ -86,8 +80,8 @@ def _wrapped(index: Array, size: int) -> Array:
     """int32 indices: negative ones count from the end, and those out of range become -1."""
     if not jnp.issubdtype(index.dtype, jnp.integer):
         raise DtypeError(f"index must hold integers, not {index.dtype}.")
-    with jax.enable_x64(index.dtype.itemsize == 8 or jax.config.x64_enabled):
-        wide = index.astype(np.int64 if index.dtype.itemsize == 8 else I32)
+    with jax.enable_x64(True):
+        wide = index.astype(np.int64)
         wide = jnp.where(wide < 0, wide + size, wide)
         return jnp.where((wide >= 0) & (wide < size), wide, -1).astype(I32)
 
@@ -98,7 +92,7 @@ def _check_bounds(x: Any, index: Any, axis: int) -> None:
         return
     with located():
         size, values = x.shape[checked_axis(axis, len(x.shape))], np.asarray(index)
-        outside = values[(values < -size) | (values >= size)] if values.dtype.kind in "iu" else ()
+        outside = values[(values < -size) | (values >= size)] if values.dtype.kind in "iu" else np.empty(0)
         if len(outside):
             raise ArgumentError(f"index {outside[0]} is out of range for axis {axis}, of size {size}.")
 
@@ -135,9 +129,7 @@ def _scatter_add(launch: Launch, x: Array, index: Array, updates: Array, *, axis
             f"scatter_add into {Spec.of(x)} needs an index and updates of one shape, equal to that of x "
             f"except along axis {axis}, but got {Spec.of(index)} and {Spec.of(updates)}."
         )
-    rows, new = (
-        lax.reshape(y, (*y.shape, 1)) for y in (jnp.moveaxis(x, axis, -1), jnp.moveaxis(updates, axis, -1))
-    )
+    rows, new = (lax.reshape(y, (*y.shape, 1)) for y in (jnp.moveaxis(x, axis, -1), jnp.moveaxis(updates, axis, -1)))
     targets = _wrapped(jnp.moveaxis(index, axis, -1), x.shape[axis])
     result = scatter_rows(launch, rows, targets, new, "scatter_add", (axis, x.ndim))
     return jnp.moveaxis(lax.reshape(result, result.shape[:-1]), -1, axis)

@@ -23,8 +23,8 @@ class Conflict(NamedTuple):
     def __str__(self) -> str:
         return "\n".join(
             [
-                f"  {self.reader} at {self.reader_source} reads the buffer that {self.writer} at {self.writer_source} writes,",
-                "  because that result",
+                f"  {self.reader} at {self.reader_source} reads the buffer",
+                f"  that {self.writer} at {self.writer_source} writes, because that result",
                 *(f"    {step}" for step in self.chain),
             ]
         )
@@ -72,39 +72,23 @@ class Explanation:
         shown = ", ".join(map(str, sorted(self.outcomes)[:12])) + ", ..." * (len(self.outcomes) > 12)
         lines = [f"{self.verdict}: the true result is {self.truth}; schedules give {shown or 'nothing'}."]
         lines += ["Some schedule does not end."] * self.endless
-        for title, found in (
-            ("Missed edge:", self.missed),
-            ("Overwritten before its last use:", self.overwritten),
-        ):
+        for title, found in (("Missed edge:", self.missed), ("Overwritten before its last use:", self.overwritten)):
             lines += [f"{title}\n{conflict}" for conflict in found]
         return "\n".join([*lines, *(str(graph) for graph in self.graphs if graph.missed)])
 
 
-def _conflict(
-    reader: Instruction, writer: Instruction, chain: tuple[str, ...], label: str | None = None
-) -> Conflict:
+def _conflict(reader: Instruction, writer: Instruction, chain: tuple[str, ...], label: str | None = None) -> Conflict:
     return Conflict(label or reader.label, reader.node.source, writer.label, writer.node.source, chain)
 
 
 def _overwritten(program: Program) -> Iterator[Conflict]:
     """A loop's carry is used after the instruction whose buffer it points at has run again."""
-    for loop in (
-        i for block in program.blocks for i in block.instructions if i.blocks and i.node.name != "cond"
-    ):
+    for loop in (i for block in program.blocks for i in block.instructions if i.blocks and i.node.name != "cond"):
         body, carries = loop.blocks[-1], loop.outputs[: len(loop.carries)]
-        writers = {
-            cell: (top, inner)
-            for top in body.instructions
-            for inner in top.inside()
-            for cell in inner.outputs
-        }
+        writers = {cell: (top, inner) for top in body.instructions for inner in top.inside() for cell in inner.outputs}
         for carry in carries:
-            for (top, writer), chain in (
-                (writers[t], chain) for t, chain in carry.targets.items() if t in writers
-            ):
-                readers = (
-                    inner for late in body.instructions if top in late.waits_for() for inner in late.inside()
-                )
+            for (top, writer), chain in ((writers[t], chain) for t, chain in carry.targets.items() if t in writers):
+                readers = (inner for late in body.instructions if top in late.waits_for() for inner in late.inside())
                 yield from (_conflict(reader, writer, chain) for reader in readers if carry in reader.reads())
                 yields = (
                     inner
@@ -112,9 +96,7 @@ def _overwritten(program: Program) -> Iterator[Conflict]:
                     for block in inner.blocks
                     if carry in block.results and (block is body or writer in block.instructions)
                 )
-                yield from (
-                    _conflict(inner, writer, chain, f"the yield of the {inner.label}") for inner in yields
-                )
+                yield from (_conflict(inner, writer, chain, f"the yield of the {inner.label}") for inner in yields)
 
 
 def explain(
@@ -134,12 +116,7 @@ def explain(
     setup = set_up(fn, args, reuse, mode, max_steps)
     program, (found, endless) = setup.compiled.program, search(setup, max_states)
     pairs = list(program.unordered_pairs())
-    missed = (
-        _conflict(*each)
-        for pair in pairs
-        for a, b in itertools.permutations(pair)
-        for each in conflicts(a, b)
-    )
+    missed = (_conflict(*each) for pair in pairs for a, b in itertools.permutations(pair) for each in conflicts(a, b))
     clean = found == {setup.truth} and not endless
     varies = len(found) + endless > 1 or (endless and bool(pairs))
     graphs = []
@@ -148,15 +125,8 @@ def explain(
         labels = tuple(f"{i.label} (line {i.node.source.line})" for i in block.instructions)
         edges = sorted((number[early], number[late]) for late in block.instructions for early in late.after)
         graphs.append(
-            Graph(
-                block.title,
-                labels,
-                tuple(edges),
-                tuple((number[a], number[b]) for a, b in pairs if a in number),
-            )
+            Graph(block.title, labels, tuple(edges), tuple((number[a], number[b]) for a, b in pairs if a in number))
         )
     verdict = "clean" if clean else "racy" if varies else "repeatable but wrong"
     overwritten = () if clean else tuple(dict.fromkeys(_overwritten(program)))
-    return Explanation(
-        verdict, setup.truth, found, endless, tuple(dict.fromkeys(missed)), overwritten, tuple(graphs)
-    )
+    return Explanation(verdict, setup.truth, found, endless, tuple(dict.fromkeys(missed)), overwritten, tuple(graphs))

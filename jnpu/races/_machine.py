@@ -53,9 +53,7 @@ class Machine:
         return [("end", instruction) if instruction.blocks else instruction for instruction in instructions]
 
     def _opening(self, block: Block) -> np.ndarray:
-        return self._mask(
-            [*block.instructions, *self._ends(block.instructions), *[block] * (block in self._owner)]
-        )
+        return self._mask([*block.instructions, *self._ends(block.instructions), *[block] * (block in self._owner)])
 
     def start(self, arguments: Sequence[Array], aliasing: Any) -> State:
         values = [
@@ -71,9 +69,7 @@ class Machine:
         flags = []
         for step in self.steps:
             own = self._mask([step])
-            watched = own | self._mask(
-                self._ends(step.instructions if isinstance(step, Block) else step.after)
-            )
+            watched = own | self._mask(self._ends(step.instructions if isinstance(step, Block) else step.after))
             flags.append(jnp.all(state.pending & watched == own))
         return flags
 
@@ -105,9 +101,7 @@ class Machine:
                 if alias.targets:
                     pointer = state.pointers[self._pointer[source]] if source.targets else _OWN_VALUE
                     pointer = (
-                        jnp.where(state.aliasing, np.int16(self._cell[source]), _OWN_VALUE)
-                        if source.kept
-                        else pointer
+                        jnp.where(state.aliasing, np.int16(self._cell[source]), _OWN_VALUE) if source.kept else pointer
                     )
                     pointers[self._pointer[alias]] = jnp.where(when, pointer, pointers[self._pointer[alias]])
 
@@ -121,9 +115,7 @@ class Machine:
             pending = pending ^ jnp.where(when, toggles, np.uint32(0))
         return State(pending, state.aliasing, values, pointers)
 
-    def _transfer(
-        self, state: State, owner: Instruction, step: Any, when: Array, write: Any, rebind: Any
-    ) -> Any:
+    def _transfer(self, state: State, owner: Instruction, step: Any, when: Array, write: Any, rebind: Any) -> Any:
         """Enters `owner` or leaves one of its blocks. Returns the bits that this sets or clears."""
         entering, finish, params = step is owner, self._mask([("end", owner)]), owner.node.params
         openings = [self._opening(block) for block in owner.blocks]
@@ -154,9 +146,6 @@ class Machine:
             write(when, owner.outputs[count:], rows)
         following = jnp.zeros_like(done) if entering else done + 1
         sequences = owner.node.loop_inputs(owner.inputs)[2]
-        slices = [
-            lax.dynamic_index_in_dim(self.read(state, xs), place(following), keepdims=False)
-            for xs in sequences
-        ]
+        slices = [lax.dynamic_index_in_dim(self.read(state, xs), place(following), keepdims=False) for xs in sequences]
         write(when, owner.private, [*slices, following])
         return jnp.where(following < length, openings[0], finish)

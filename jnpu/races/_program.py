@@ -78,16 +78,12 @@ class Block:
     results: list[Cell] = dataclasses.field(default_factory=list)
 
 
-def conflicts(
-    reader: Instruction, writer: Instruction
-) -> Iterator[tuple[Instruction, Instruction, tuple[str, ...]]]:
+def conflicts(reader: Instruction, writer: Instruction) -> Iterator[tuple[Instruction, Instruction, tuple[str, ...]]]:
     """Where something in `reader` may read, through an alias, a buffer that something in `writer` writes."""
     written = {cell: inner for inner in writer.inside() if not inner.blocks for cell in inner.outputs}
     for inner in reader.inside():
         for cell in inner.reads():
-            yield from (
-                (inner, written[target], chain) for target, chain in cell.targets.items() if target in written
-            )
+            yield from ((inner, written[target], chain) for target, chain in cell.targets.items() if target in written)
 
 
 class Program:
@@ -138,14 +134,11 @@ class Program:
                 cell.kept = self.reuse == "all"
         elif node.name == "cond":
             made.blocks = [
-                self._block(f"branch {i} of {where}", frame, inputs[1:])
-                for i, frame in enumerate(node.frames)
+                self._block(f"branch {i} of {where}", frame, inputs[1:]) for i, frame in enumerate(node.frames)
             ]
             for block in made.blocks:
                 self._link(block.results, made.outputs, f"is yielded by {block.title}")
-                for cell in (
-                    cell for inner in block.instructions if not inner.blocks for cell in inner.outputs
-                ):
+                for cell in (cell for inner in block.instructions if not inner.blocks for cell in inner.outputs):
                     cell.kept |= self.reuse == "branch" and cell in block.results
         else:
             first, second, _ = node.loop_inputs(inputs)
@@ -155,10 +148,7 @@ class Program:
                 arguments = second + carries
             else:
                 slices = [Cell(var.aval) for var in node.frames[0].jaxpr.invars[len(first) + len(second) :]]
-                made.private, arguments = (
-                    [*slices, Cell(jax.core.ShapedArray((), "int32"))],
-                    first + carries + slices,
-                )
+                made.private, arguments = ([*slices, Cell(jax.core.ShapedArray((), "int32"))], first + carries + slices)
             made.blocks.append(self._block(f"the body of {where}", node.frames[-1], arguments))
             self._link(made.carries, carries, f"enters {where}")
             self._link(made.blocks[-1].results, carries, f"is carried into the next iteration of {where}")
@@ -177,7 +167,5 @@ class Program:
 
     def add_edges(self, mode: str) -> None:
         pairs = [pair for block in self.blocks for pair in itertools.pairwise(block.instructions)]
-        for early, late in {"hazards": list(self.unordered_pairs()), "sequential": pairs, "trace": pairs}.get(
-            mode, ()
-        ):
+        for early, late in {"hazards": list(self.unordered_pairs()), "sequential": pairs, "trace": pairs}.get(mode, ()):
             late.after.add(early)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -45,17 +46,13 @@ class Compiled:
         def take_step(carry: tuple[State, Array]) -> tuple[State, Array]:
             state, count = carry
             ready = self.machine.ready(state)
-            ranks = functools.reduce(
-                lambda sums, flag: [*sums, sums[-1] + flag.astype(U32)], ready, [np.uint32(0)]
-            )
-            pick = lax.mulhi(philox(key, (count, 2, 0, 0))[0], ranks[-1])
-            chosen = sum(((rank <= pick).astype(I32) for rank in ranks[1:]), np.int32(0))
+            ranks = list(itertools.accumulate(flag.astype(U32) for flag in ready)) or [jnp.zeros((), U32)]
+            pick = lax.mulhi(philox(tuple(key), (count, 2, 0, 0))[0], ranks[-1])
+            chosen = functools.reduce(lax.add, ((rank <= pick).astype(I32) for rank in ranks))
             return self.machine.advance(state, chosen), count + 1
 
         start = self.machine.start(arguments, aliasing), jnp.zeros((), I32)
-        state, count = lax.while_loop(
-            lambda carry: carry[0].pending.any() & (carry[1] < max_steps), take_step, start
-        )
+        state, count = lax.while_loop(lambda carry: carry[0].pending.any() & (carry[1] < max_steps), take_step, start)
         return self.machine.results(state), ~state.pending.any(), count
 
     def _expand(self, state: State, chosen: Array) -> tuple[State, Array, list[Array]]:
@@ -82,9 +79,7 @@ def _outcome(leaves: Sequence[Any]) -> Outcome:
     return tuple(frozen(np.asarray(leaf).tolist()) for leaf in leaves)
 
 
-def set_up(
-    fn: Callable[..., Any], args: Sequence[Any], reuse: str, mode: str, max_steps: int | None
-) -> Setup:
+def set_up(fn: Callable[..., Any], args: Sequence[Any], reuse: str, mode: str, max_steps: int | None) -> Setup:
     """Compiles `fn` and runs it once without aliases, for its true result and its length."""
     for name, value, allowed in (("reuse", reuse, _REUSES), ("mode", mode, _MODES)):
         if value not in allowed:
@@ -115,9 +110,7 @@ def search(setup: Setup, max_states: int) -> tuple[set[Outcome], bool]:
             rows, steps = (
                 np.resize(x[begin : begin + _EXPANDED_AT_ONCE], _EXPANDED_AT_ONCE) for x in (parents, choices)
             )
-            parts.append(
-                compiled.expand(jax.tree.map(lambda x, rows=rows: x[rows], states), steps.astype(I32))
-            )
+            parts.append(compiled.expand(jax.tree.map(lambda x, rows=rows: x[rows], states), steps.astype(I32)))
         states, ready, results = jax.tree.map(lambda *xs: np.concatenate(xs), *jax.device_get(parts))
         raw = np.concatenate([x.reshape(len(x), -1).view(np.uint8) for x in jax.tree.leaves(states)], 1)
         distinct = np.unique(raw.view(f"V{raw.shape[1]}").ravel(), return_index=True)[1]

@@ -65,9 +65,7 @@ class Generator:
         return as_int(self.offset_words)
 
     def __repr__(self) -> str:
-        known = all(
-            np.shape(w) == (2,) and not isinstance(w, jax.core.Tracer) for w in self.tree_flatten()[0]
-        )
+        known = all(np.shape(w) == (2,) and not isinstance(w, jax.core.Tracer) for w in self.tree_flatten()[0])
         return f"Generator({f'{self.seed}, offset={self.offset}' if known else '...'}, mode={self.mode})"
 
     def rand(self, shape: _ops.Shape, *, device: Device, dtype: Any = "float32") -> tuple[Array, Generator]:
@@ -87,13 +85,7 @@ class Generator:
         if _known(low, high) and np.any(np.asarray(low) > np.asarray(high)):
             raise ArgumentError(f"low={low} must not be above high={high}.")
         return _draw(
-            self,
-            low,
-            high,
-            checked_device(device),
-            _uniform,
-            _ops.checked_shape(shape),
-            _ops.checked_dtype(dtype),
+            self, low, high, checked_device(device), _uniform, _ops.checked_shape(shape), _ops.checked_dtype(dtype)
         )
 
     @located()
@@ -118,27 +110,17 @@ def _known(*values: Any) -> bool:
 def _draw(
     g: Generator, first: Array, second: Array, device: Device, method: Any, shape: Any, dtype: np.dtype
 ) -> tuple[Array, Generator]:
-    path = device.soc.random.torch
+    path: str = device.soc.random.torch
     path = "legacy" if path == "aligned" and g.mode == 0 else path
     # The linear ops take the offset as the high half of their counter, undivided.
     position = g.offset_words if path == "aligned" else join(np.zeros(2, U32), g.offset_words)
-    values, drawn = method(
-        Launch(device), path, g.seed_words, position, first, second, shape=shape, dtype=dtype
-    )
+    values, drawn = method(Launch(device), path, g.seed_words, position, first, second, shape=shape, dtype=dtype)
     step = strided_pieces(drawn, dtype)[1] if path == "aligned" else _LEGACY_STEP
     return values, Generator.tree_unflatten(g.mode, (g.seed_words, advanced(g.offset_words, step)))
 
 
 def _uniform(
-    launch: Launch,
-    path: str,
-    seed: Array,
-    position: Array,
-    low: Array,
-    high: Array,
-    *,
-    shape: Any,
-    dtype: np.dtype,
+    launch: Launch, path: str, seed: Array, position: Array, low: Array, high: Array, *, shape: Any, dtype: np.dtype
 ) -> tuple[Array, int]:
     if path == "composed":
         x = _ops.linear_uniform(launch, seed, position, shape=shape, dtype=F16 if dtype == F16 else F32)
@@ -149,15 +131,7 @@ def _uniform(
 
 
 def _normal(
-    launch: Launch,
-    path: str,
-    seed: Array,
-    position: Array,
-    mean: Array,
-    std: Array,
-    *,
-    shape: Any,
-    dtype: np.dtype,
+    launch: Launch, path: str, seed: Array, position: Array, mean: Array, std: Array, *, shape: Any, dtype: np.dtype
 ) -> tuple[Array, int]:
     def full(parameter: Array) -> Array:
         return jnp.broadcast_to(parameter, shape) if parameter.ndim else parameter
@@ -168,9 +142,7 @@ def _normal(
     # StatelessNormal reads one mean and one deviation; arrays are applied by separate ops.
     drawn = mean.shape if mean.ndim and std.ndim else shape
     inner = jnp.zeros((), F32) if mean.ndim or std.ndim else mean, jnp.ones((), F32) if std.ndim else std
-    values = with_rank(
-        _ops.strided_normal(launch, seed, position, *inner, shape=drawn, dtype=dtype), len(shape)
-    )
+    values = with_rank(_ops.strided_normal(launch, seed, position, *inner, shape=drawn, dtype=dtype), len(shape))
     if std.ndim:
         values = compute(launch, "mul", values, cast(launch, full(std), dtype))
     if mean.ndim or std.ndim:

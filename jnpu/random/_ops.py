@@ -22,15 +22,13 @@ Shape = int | Sequence[int]
 _MAX_RANK = 8
 
 
-def checked_shape(shape: Any) -> tuple[int, ...]:
+def checked_shape(shape: Any) -> tuple[Any, ...]:
     if isinstance(shape, jax.core.Tracer):
         raise ArgumentError("shape must be known while tracing. Under jit, make it static.")
-    sizes = tuple(shape) if isinstance(shape, list | tuple) or getattr(shape, "ndim", 0) else (shape,)
+    sizes = tuple(shape) if isinstance(shape, list | tuple) or getattr(shape, "ndim", None) else (shape,)
     if len(sizes) > _MAX_RANK:
         raise ArgumentError(f"shape={sizes} has rank {len(sizes)}, but the limit is {_MAX_RANK}.")
-    return tuple(
-        n if jax.export.is_symbolic_dim(n) else whole_number("a size in shape", n, least=0) for n in sizes
-    )
+    return tuple(n if jax.export.is_symbolic_dim(n) else whole_number("a size in shape", n, least=0) for n in sizes)
 
 
 def checked_dtype(dtype: Any) -> np.dtype:
@@ -46,9 +44,7 @@ def float32(value: Any, name: str, count: int = 1) -> Any:
     if getattr(value, "weak_type", False):
         value = value.astype(F32)
     if getattr(value, "dtype", None) != F32:
-        raise DtypeError(
-            f"{name} must be float32, not {getattr(value, 'dtype', type(value).__name__)}. Cast it."
-        )
+        raise DtypeError(f"{name} must be float32, not {getattr(value, 'dtype', type(value).__name__)}. Cast it.")
     if value.size not in (1, count):
         wanted = "one element" + f" or {count}, as many as the output; it is not broadcast" * (count != 1)
         raise ArgumentError(f"{name} is {Spec.of(value)}, but must hold {wanted}.")
@@ -68,9 +64,7 @@ def _laid_out(x: Array, like: Array) -> Array:
 def _launch(
     body: Callable[..., Array], device: Device, shape: Any, dtype: Any, *operands: Any, **options: Any
 ) -> Array:
-    return launch_op(
-        body, device, None, *operands, shape=checked_shape(shape), dtype=checked_dtype(dtype), **options
-    )
+    return launch_op(body, device, None, *operands, shape=checked_shape(shape), dtype=checked_dtype(dtype), **options)
 
 
 def linear_uniform(
@@ -103,30 +97,17 @@ def uniform_v3(
     x = linear_uniform(launch, key, counter, name="stateless_random_uniform_v3", **options)
     x, low, high = cast(launch, x, F32) if x.dtype == BF16 else x, _laid_out(low, x), _laid_out(high, x)
     if mode == 0:
-        return cast(
-            launch, scale_and_shift(launch, x, compute(launch, "sub", high, low), low), options["dtype"]
-        )
+        return cast(launch, scale_and_shift(launch, x, compute(launch, "sub", high, low), low), options["dtype"])
     upper = compute(launch, "mul", x, cast(launch, high, x.dtype))
-    return cast(
-        launch, compute(launch, "sub", upper, scale_and_shift(launch, x, low, -low)), options["dtype"]
-    )
+    return cast(launch, compute(launch, "sub", upper, scale_and_shift(launch, x, low, -low)), options["dtype"])
 
 
 def _strided(
-    launch: Launch,
-    seed: Array,
-    offset: Array,
-    name: str,
-    form: str,
-    shape: Any,
-    dtype: np.dtype,
-    sm_count: int,
+    launch: Launch, seed: Array, offset: Array, name: str, form: str, shape: Any, dtype: np.dtype, sm_count: int
 ) -> Array:
     pieces, _ = strided_pieces(math.prod(shape), dtype, whole_number("sm_count", sm_count, least=1))
     counter = join(offset, np.zeros(2, U32))
-    return draw_p(
-        launch, seed, counter, name=name, form=form, layout=(sm_count, tuple(pieces)), shape=shape, dtype=F32
-    )
+    return draw_p(launch, seed, counter, name=name, form=form, layout=(sm_count, tuple(pieces)), shape=shape, dtype=F32)
 
 
 def strided_uniform(
@@ -192,9 +173,7 @@ def stateless_random_normal_v3(
     if size == 0:
         raise ArgumentError(f"stateless_random_normal_v3 refuses the empty shape {shape}.")
     parameters = float32(mean, "mean", size), float32(stdev, "stdev", size)
-    return _launch(
-        normal_v3, device, shape, dtype, uint32_pair(key, "key"), counter_words(counter), *parameters
-    )
+    return _launch(normal_v3, device, shape, dtype, uint32_pair(key, "key"), counter_words(counter), *parameters)
 
 
 @located()
@@ -268,19 +247,10 @@ def stateless_normal(
     return _launch(strided_normal, device, shape, dtype, *operands, sm_count=sm_count)
 
 
-def _bernoulli(
-    launch: Launch, seed: Array, offset: Array, prob: Array, *, shape: Any, dtype: np.dtype
-) -> Array:
+def _bernoulli(launch: Launch, seed: Array, offset: Array, prob: Array, *, shape: Any, dtype: np.dtype) -> Array:
     counter = join(offset, np.zeros(2, U32))
     u = draw_p(
-        launch,
-        seed,
-        counter,
-        name="stateless_bernoulli",
-        form="unit",
-        layout="by block",
-        shape=shape,
-        dtype=F32,
+        launch, seed, counter, name="stateless_bernoulli", form="unit", layout="by block", shape=shape, dtype=F32
     )
     return (u <= _laid_out(prob, u)).astype(dtype)
 
@@ -304,9 +274,7 @@ def _dropout_mask(launch: Launch, seed: Array, counter: Array, prob: Array, *, s
 
 
 @located()
-def stateless_dropout_gen_mask(
-    shape: Shape, seed: Any, offset: Any, keep_prob: Any, *, device: Device
-) -> Array:
+def stateless_dropout_gen_mask(shape: Shape, seed: Any, offset: Any, keep_prob: Any, *, device: Device) -> Array:
     """A dropout mask as uint8, one bit for each element and the least significant first.
 
     Its length is rounded up to 16 bytes; the chip leaves that padding unwritten, and here it is zero.

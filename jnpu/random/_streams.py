@@ -38,9 +38,7 @@ def threads(size: int, multiprocessors: int = H20_MULTIPROCESSORS) -> int:
     return 256 * min(cdiv(size, 256), 8 * multiprocessors)
 
 
-def strided_pieces(
-    size: int, dtype: np.dtype, multiprocessors: int = H20_MULTIPROCESSORS
-) -> tuple[list[Piece], int]:
+def strided_pieces(size: int, dtype: np.dtype, multiprocessors: int = H20_MULTIPROCESSORS) -> tuple[list[Piece], int]:
     """The pieces of a strided draw, and how far the draw advances the offset."""
 
     def step(size: int) -> int:
@@ -66,18 +64,12 @@ def require_op(name: str, soc: Soc) -> str:
         return "aicore"
     if name in _ON_EVERY_CHIP and soc.aicpu.present:
         return "aicpu"
-    chips = [
-        family for family in list_socs() if get_soc(family).real and get_soc(family).random.stateless_ops
-    ]
+    chips = [family for family in list_socs() if get_soc(family).real and get_soc(family).random.stateless_ops]
     raise UnmodelledOpError(f"{soc} does not have this op. It runs on {', '.join(chips)}.")
 
 
-def _check(
-    device: Device, key: Spec, counter: Spec, *, name: str, shape: Any, dtype: np.dtype, **_: Any
-) -> Signature:
-    route = Route(
-        name, (dtype,), dtype, require_op(name, device.soc), device.soc.basis("random.stateless_ops")
-    )
+def _check(device: Device, key: Spec, counter: Spec, *, name: str, shape: Any, dtype: np.dtype, **_: Any) -> Signature:
+    route = Route(name, (dtype,), dtype, require_op(name, device.soc), device.soc.basis("random.stateless_ops"))
     return Signature(Spec(broadcast(key.shape[:-1], counter.shape[:-1]) + shape, dtype), route)
 
 
@@ -106,10 +98,7 @@ def _box_muller(size: Array, turn: Array) -> Array:
 def _by_lane(values: Sequence[Array]) -> Array:
     """Interleaves along a new last axis. A select is one kernel; a stack would repeat the work per lane."""
     shape = (*values[0].shape, len(values))
-    lane, result = (
-        lax.broadcasted_iota(I32, shape, len(shape) - 1),
-        jnp.broadcast_to(values[0][..., None], shape),
-    )
+    lane, result = (lax.broadcasted_iota(I32, shape, len(shape) - 1), jnp.broadcast_to(values[0][..., None], shape))
     for number, value in enumerate(values[1:], 1):
         result = choose(lane == number, jnp.broadcast_to(value[..., None], shape), result)
     return result
@@ -121,13 +110,9 @@ def _blocks(key: Array, low: Array, high: Array, form: str, dtype: np.dtype) -> 
     counter = low, low >> 32, high, high >> 32
     words = jnp.broadcast_arrays(*philox((key[..., :1], key[..., 1:]), counter, U64))
     if form in ("low bits", "unit"):
-        values = (
-            _unit(_by_lane(words)) if form == "unit" else _low_bits(_by_lane(words), jnp.finfo(dtype).nmant)
-        )
+        values = _unit(_by_lane(words)) if form == "unit" else _low_bits(_by_lane(words), jnp.finfo(dtype).nmant)
     else:
-        size, turn = lax.unstack(
-            materialize(_by_lane(words)).reshape(*words[0].shape[:-1], -1, 2), words[0].ndim
-        )
+        size, turn = lax.unstack(materialize(_by_lane(words)).reshape(*words[0].shape[:-1], -1, 2), words[0].ndim)
         if form == "normal of unit":
             values = _box_muller(_unit(size), _unit(turn))
         else:
@@ -147,9 +132,7 @@ def _kernel(
     if isinstance(layout, str):
         block = lax.iota(U64, cdiv(size, 4))
         halves = (
-            (low + block, high + (low + block < low).astype(U64))
-            if layout == "linear"
-            else (quarter_offset, block)
+            (low + block, high + (low + block < low).astype(U64)) if layout == "linear" else (quarter_offset, block)
         )
         values = _blocks(key, *halves, form, dtype)
         return values.reshape(*lead, -1)[..., :size].reshape(lead + shape)
