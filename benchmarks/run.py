@@ -98,7 +98,11 @@ def random() -> None:
         ("stateless_uniform", jax.random.uniform),
     ):
         ours = functools.partial(getattr(jnpu.random, name), n, device=A5)
-        report(f"{name} 2^22", jitted(ours, words, words), jitted(functools.partial(plain, shape=(n,)), key))
+        report(
+            f"{name} 2^22",
+            jitted(ours, words, np.zeros(4, "uint32") if "v2" in name else words),
+            jitted(functools.partial(plain, shape=(n,)), key),
+        )
 
 
 def compile_afresh(fn: Callable[..., Any], args: Any) -> None:

@@ -48,7 +48,9 @@ class Comparison:
     @property
     def cosine(self) -> float:
         cross, left, right = self._products
-        return min(1.0, cross / math.sqrt(left) / math.sqrt(right)) if left and right else float(left == right)
+        return (
+            min(1.0, cross / math.sqrt(left) / math.sqrt(right)) if left and right else 1.0 if self.equal else math.nan
+        )
 
     def __bool__(self) -> bool:
         return self.equal
@@ -104,7 +106,7 @@ def _compare_chunk(x: np.ndarray, y: np.ndarray, path: str, offset: int, shape: 
         return Comparison(len(x), 0, 0, 0.0, 0.0, None, None, products)
     apart = ulps(x[differs], y[differs])
     a, b = a.reshape(x.shape)[differs], b.reshape(x.shape)[differs]
-    gap = np.where(apart == 0, 0, np.nan_to_num(abs(a - b), nan=np.inf, posinf=np.inf))
+    gap = np.where(apart == 0, 0, np.nan_to_num(abs(a - b), nan=np.inf, posinf=np.inf)) if is_float(x.dtype) else apart
     relative = np.where(gap == 0, 0, np.nan_to_num(gap / np.maximum(abs(a), abs(b)), nan=np.inf))
     index = tuple(map(int, np.unravel_index(offset + differs[0], shape)))
     return Comparison(
@@ -116,8 +118,8 @@ def as_numbers(leaf: Any, path: str = "") -> np.ndarray:
     is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
     array = array.astype(array.dtype.newbyteorder("="), copy=False) if not array.dtype.isnative else array
-    if array.dtype.kind not in "biufc" and not is_float(array.dtype):
-        raise ArgumentError(f"Cannot compare {path or 'the input'}: {array.dtype} is not a numeric dtype.")
+    if array.real.itemsize > 8 or (array.dtype.kind not in "biufc" and not is_float(array.dtype)):
+        raise ArgumentError(f"Cannot compare {path or 'the input'}: {array.dtype} is not a number of up to 64 bits.")
     return array
 
 
@@ -144,6 +146,10 @@ def compare(x: Any, y: Any) -> Comparison:
         lone = [path or "(the root)" for path in sorted(left.keys() ^ right.keys())]
         raise ArgumentError(f"The two have different structures. Only one of them has {', '.join(lone[:5])}.")
     # A module's activation functions and names are leaves too; equal ones are not numbers to compare.
-    static = {path for path, leaf in left.items() if (callable(leaf) or isinstance(leaf, str)) and leaf == right[path]}
+    static = {
+        path
+        for path, leaf in left.items()
+        if (callable(leaf) or isinstance(leaf, str)) and type(leaf) is type(right[path]) and leaf == right[path]
+    }
     leaves = {path: _compare_leaf(left[path], right[path], path) for path in left if path not in static}
     return _merged(list(leaves.values()), {} if list(leaves) == [""] else leaves)

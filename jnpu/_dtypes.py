@@ -35,7 +35,7 @@ def as_dtype(value: Any) -> np.dtype:
         value = _SPELLINGS.get(name, name)
     try:
         dtype = jnp.dtype(value)
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):
         dtype = np.dtype(object)
     if value is None or not (dtype == BOOL or jnp.issubdtype(dtype, jnp.number)):
         raise DtypeError(f"{value!r} is not a dtype. Use a name such as float32, bfloat16 or int32.")

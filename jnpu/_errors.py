@@ -72,9 +72,12 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 def whole_number(name: str, value: Any, *, least: int | None = None, most: int | None = None) -> int:
     """Checks that the argument `name` is an integer, at least `least`, and within the limit `most`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
         raise ArgumentError(f"{name}={value!r} must be an integer.")
-    number = operator.index(value)
     if least is not None and number < least:
         raise ArgumentError(f"{name}={number} must be at least {least}.")
     if most is not None and number > most:

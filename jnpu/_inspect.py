@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ._errors import ArgumentError
 from ._plan.plan import Plan
 from ._walk.trace import split_call, trace
@@ -14,7 +16,13 @@ def plans(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Plan]:
 
     Nothing is computed, so arrays can be `jax.ShapeDtypeStruct`s.
     """
-    nodes = trace(*split_call(fn, args, kwargs)).frame.walk()
+    # A NumPy scalar is bound, not traced, because an op treats it otherwise than a 0-d array.
+    bound = {i: arg for i, arg in enumerate(args) if isinstance(arg, np.generic)}
+
+    def call(*traced: Any, **kwargs: Any) -> Any:
+        return traced[0](*(bound.get(i, arg) for i, arg in enumerate(traced[1:])), **kwargs)
+
+    nodes = trace(*split_call(call, (fn, *args), kwargs)).frame.walk()
     return [op.plan(node.inputs, node.params) for node in nodes if isinstance(op := node.eqn.primitive, Op)]
 
 

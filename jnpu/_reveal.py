@@ -15,7 +15,7 @@ import numpy as np
 from . import ops
 from ._chips.device import Device
 from ._dtypes import F32
-from ._errors import RevealError, whole_number
+from ._errors import ArgumentError, RevealError, whole_number
 from ._order.tree import Tree
 
 MAX_TERMS = 16_384
@@ -94,6 +94,8 @@ def reveal(black_box: Callable[[np.ndarray], Any], n: int) -> Tree:
         RevealError: if the black box varies from call to call, is wider or narrower than float32, or is
             no tree. If only the bits of its wide steps differ, the error's `tree` holds what was found.
     """
+    if not callable(black_box):
+        raise ArgumentError(f"The black box must be a function, not {type(black_box).__name__}.")
     n = whole_number("n", n, least=1, most=MAX_TERMS)
 
     def total(x: np.ndarray) -> float:

@@ -187,3 +187,16 @@ def test_emulate_sees_division_already_promoted_but_ops_keep_their_rules():
 
     promoted, kept, plain, by_reciprocal = jnpu.emulate(fn, A5)(np.array([7], I32), np.array([5], F32))
     assert (promoted.dtype, kept.dtype, bits(plain)[0], bits(by_reciprocal)[0]) == (F32, I32, 0x3FD55555, 0x3FD55556)
+
+
+def test_a_gradient_keeps_a_large_scalar_in_float32():
+    def scaled(x):
+        return ops.mul(x, 65536.0, device=A5)[0].astype(F32) / 1024
+
+    assert jax.grad(scaled)(np.array([0.5], F16)).tolist() == [64]
+
+
+def test_an_integer_scalar_never_wraps():
+    assert ops.div(3_000_000_000, np.array([2], I32), device=A2).tolist() == [1.5e9]
+    with pytest.raises(jnpu.ArgumentError, match="300 to int8"):
+        ops.div(np.array([100], np.int8), 300, device=A5, rounding_mode="floor")

@@ -118,6 +118,7 @@ SEPARATE = {
             ).sum()
         )
     ),
+    "numpy mask": lambda x: jnp.where(np.ones((len(x), 4, 6), bool), x, 0) + np.tile(W[:4], (len(x), 1, 1)),
     "unused statistic": lambda x: (x.mean(), x)[1],
     "ops": lambda x: ops.attention(
         x[:, None], x[:, None], ops.rms_norm(x, device=CURED)[:, None], device=CURED, causal=True
@@ -135,6 +136,10 @@ COUPLED = {
     "sorted": lambda x: jnp.sort(x, 0),
     "pairs": lambda x: x[:, 0] @ x[:, 0].T,
     "other samples": lambda x: x[x[:, 0].argmax(-1)],
+    "sliced samples": lambda x: jax.vmap(lambda i: lax.dynamic_index_in_dim(x, i, allow_negative_indices=False))(
+        x[:, 0].argmax(-1)
+    ),
+    "numpy index": lambda x: x[:, 0, 0] + np.arange(len(x), dtype=F32),
     "one row written": lambda x: x.at[0].set(0.0),
     "size": lambda x: x / x.shape[0],
     "index": lambda x: x[:, 0, 0] + jnp.arange(x.shape[0], dtype=F32),
@@ -156,13 +161,18 @@ def test_the_batch_is_followed(name, wrap):
     assert wrap is not concrete or "two sizes" in report.notes[0]
 
 
-@pytest.mark.parametrize("test", [lambda size: size > 100, lambda size: size == 1])
-def test_a_python_branch_on_the_batch_size_is_a_finding(test):
-    def fn(x):
-        if test(x.shape[0]):
-            return x @ W
-        return jnp.dot(x, W) * 1
-
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x @ W if x.shape[0] > 100 else (x[..., None] * W[None]).sum(1),
+        lambda x: x @ W if x.shape[0] == 4 else (x[..., None] * W[None]).sum(1),
+        lambda x: x / jnp.sqrt(x) if x.shape[0] == 1 else x * lax.rsqrt(x),
+        lambda x: jnp.einsum("bi,ij,jk->bk", x, W, W[:, :4]),
+        lambda x: x[:, len(x) % 3],
+        lambda x: x ** len(x),
+    ],
+)
+def test_code_that_looks_at_the_batch_size_is_a_finding(fn):
     (finding,) = audit(fn, spec(4, 6), device=CURED).findings
     assert (finding.cure, finding.axis) == (None, "batch")
 

@@ -11,7 +11,7 @@ from flax import nnx
 from helpers import BF16, F32, normal
 from jax import lax
 
-from jnpu import Device, emulate
+from jnpu import ArgumentError, Device, emulate
 
 DEVICE = Device("ascend950", 1)
 X, INDEX = normal(0, 4, 6), np.array([2, 0, 2], np.int32)
@@ -261,3 +261,27 @@ def test_an_optax_step():
         return optax.apply_updates(params, updates), state
 
     assert_agrees(step, params, optimizer.init(params))
+
+
+def test_a_new_emulate_sees_changed_weights():
+    class Scaler:
+        def apply(self, x):
+            return x * self.scale
+
+    plain, module = Scaler(), nnx.Linear(6, 2, rngs=nnx.Rngs(0))
+    for scale in (1.0, 2.0):
+        plain.scale, module.kernel[...] = scale, jnp.full((6, 2), scale)
+        np.testing.assert_array_equal(emulate(plain.apply, DEVICE)(X), X * scale)
+        np.testing.assert_allclose(emulate(module.__call__, DEVICE)(X), module(X), 1e-5)
+
+
+def test_state_that_would_be_lost_is_an_error():
+    norm = nnx.BatchNorm(6, rngs=nnx.Rngs(0))
+    with pytest.raises(ArgumentError, match="would be lost"):
+        emulate(norm, DEVICE)(X)
+    _, updated = emulate(lambda norm, x: (norm(x), norm), DEVICE)(norm, X)
+    np.testing.assert_allclose(updated.mean[...], X.mean(0) / 100, 1e-4)
+
+
+def test_weak_types_stay_weak():
+    assert (emulate(jnp.sin, DEVICE)(jnp.asarray(2.0)) * X.astype(BF16)).dtype == BF16

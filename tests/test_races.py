@@ -138,3 +138,8 @@ def test_a_loop_that_a_race_keeps_from_ending_is_reported():
 def test_limits_and_bad_input(call, message):
     with pytest.raises(jnpu.Error, match=message):
         call()
+
+
+def test_numbers_and_64_bit_arrays_reach_the_outcome():
+    assert races.outcomes(lambda x, y: (x + 1, y + np.int32(2)), 1, np.int32(1)) == {(2, 3)}
+    assert races.outcomes(lambda x: x, jnpu.asarray([2**40 + 1])) == {((2**40 + 1,),)}

@@ -138,6 +138,7 @@ def test_keys_and_counters_keep_64_bits_under_jit_and_vmap():
         (lambda: random.tiling("stateless_uniform", 2, device=A2), "does not have this op"),
         (lambda: Generator(0).uniform(2, 1.0, 0.0, device=A5), "above"),
         (lambda: Generator(0).normal(2, 0.0, -1.0, device=A5), "negative"),
+        (lambda: random.stateless_random_normal_v2(4, 0, random.uint32_pair(4), device=A5), "could be one uint32 pair"),
         (lambda: Generator(0, 2), "multiple of 4"),
     ],
 )

@@ -75,6 +75,7 @@ def test_where_long_rows_are_cut():
 def test_integers_are_exact_and_keep_64_bits():
     device = Device("ascend910b")
     assert_same_bits(ops.sum(np.array([2**40, 1]), device=device), np.int64(2**40 + 1))
+    assert_same_bits(ops.sum(np.ones(300, np.uint8), device=device), np.uint32(300))
     assert_same_bits(ops.sum(np.array([True, True, False]), device=device), np.int32(2))
     assert_same_bits(ops.cumsum(np.arange(5, dtype=np.int32), device=device), np.array([0, 1, 3, 6, 10], np.int32))
 
@@ -184,6 +185,10 @@ def test_all_reduce_and_message_size():
         (lambda d: ops.sum(np.ones(3), device=d), "float64. Cast"),
         (lambda d: ops.mean(np.ones(3, np.int32), device=d), "needs floats"),
         (lambda d: ops.sum(normal(0, 3), device="ascend910b"), r"jnpu.Device\('ascend910b'\)"),
+        (lambda d: ops.sum(None, device=d), "numeric array"),
+        (lambda d: ops.sum(normal(0, 3), [np.zeros(1)], device=d), "plain Python value"),
+        (lambda d: ops.sum(normal(0, 3), device=Device("310p"), out_dtype="bf16"), "bfloat16 result"),
+        (lambda d: ops.index_add([1.0, 2.0], [5], [1.0], device=d), "out of range"),
         (lambda d: ops.sum("abc", device=d), "numeric array"),
         (lambda d: ops.sum(normal(0, 3), device=d, order=Order(lanes=3)), "power of two"),
         (lambda d: ops.index_add(normal(0, 3), np.ones(2, F32), normal(0, 2), device=d), "integers"),

@@ -55,6 +55,7 @@ def test_other_chips_and_dtypes_follow_the_same_rules():
         ("scatter_add", ["f32"], {}, "310p 910 910b 950"),
         ("scatter_add", ["f32"], {"shape": (2, 3, 4), "axis": 0}, "910b 950"),
         ("sort", ["f32"], {}, "310b 310p 610lite 910b 950"),
+        ("sort", ["f16"], {"stable": True}, "310p 910 910b 950"),
         ("sort", ["f16"], {"shape": (4, 1)}, "310b 610lite 950"),
         ("sort", ["f16"], {"shape": (100001,)}, "310p 910 910b 950"),
         ("topk", ["f16"], {"shape": (40000,), "k": 7}, "310b 310p 610lite 910b 950"),

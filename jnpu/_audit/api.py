@@ -20,7 +20,10 @@ MAX_BATCH_LIMIT = 2**17
 
 def _divergence_finding(divergence: Divergence, axis: str) -> Finding:
     node, sizes = divergence
-    cause = "The function itself runs other ops at these sizes, so their orders cannot be compared."
+    where = f"batch size {sizes[0]} than at " + ("others" if sizes[0] == sizes[1] else str(sizes[1]))
+    cause = (
+        f"The function itself runs other ops at {where}. A test of the size, or einsum's choice of path, can do that."
+    )
     return Finding(axis, node.name if node else "", node.source if node else UNKNOWN, "", cause, "program", None, sizes)
 
 

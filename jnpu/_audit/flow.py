@@ -6,6 +6,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jax.extend.core import Var
+
 from .._dtypes import Spec
 from .._emulate.policy import Policy
 from .._routes import Placement
@@ -44,10 +46,11 @@ class Flow:
         self._verdicts: dict[Any, list[Finding]] = {}
         self._inputs: dict[Node, list[Track]] = {}
         self._rewritten: Node | None = None
+        self._readers = {v: node for node in traced.frame.nodes for v in node.eqn.invars if isinstance(v, Var)}
 
     def findings(self, batched: Sequence[int | None]) -> list[Finding]:
         frame = self.traced.frame
-        consts = [self._constant(frame, var) for var in frame.jaxpr.constvars]
+        consts = [self._constant(var) for var in frame.jaxpr.constvars]
         blame = _blame(self._run(frame, [Track(None if axis is None else Lane(axis, 1)) for axis in batched], consts))
         reaching = [dataclasses.replace(f, count=len(nodes)) for bit, f, nodes in self._found.values() if blame & bit]
         coupled: dict[Any, Finding] = {}
@@ -56,12 +59,13 @@ class Flow:
             coupled.setdefault(finding.source, finding)
         return [f for f in reaching if f.basis != "program" or coupled[f.source] is f]
 
-    def _constant(self, frame: Frame, var: Any) -> Track:
-        if var not in self.traced.sized:
+    def _constant(self, var: Any) -> Track:
+        reader = self._readers.get(var)
+        if reader is None:
             return Track()
-        reader, position = next((node, node.eqn.invars.index(var)) for node in frame.nodes if var in node.eqn.invars)
-        lane = lanes.default_lane(reader.inputs[position])
-        return Track(lane, self._coupling(reader, lanes.POSITION if lane else lanes.SIZE))
+        lane = lanes.default_lane(reader.inputs[reader.eqn.invars.index(var)])
+        cause = (lanes.POSITION if lane else lanes.SIZE) if var in self.traced.sized else None
+        return Track(lane, self._coupling(reader, cause))
 
     def _run(self, frame: Frame, tracks: Sequence[Track], consts: Sequence[Track] | None = None) -> list[Track]:
         return frame.evaluate(tracks, self._visit, consts or [Track()] * len(frame.consts), lambda _: Track())

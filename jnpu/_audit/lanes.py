@@ -13,7 +13,7 @@ from .._walk.frames import Node
 from .._walk.indices import columns
 from ..ops._primitive import Op
 
-MIXES = "It combines or selects across the batch axis, so a sample's result depends on the other samples."
+MIXES = "It combines or selects across the batch axis, so a sample's result can depend on the other samples."
 POSITION = "Its values depend on each sample's place in the batch."
 ONE_KEY = "One random key serves the whole batch, so a sample's numbers depend on its place. Give each its own key."
 SIZE = "The batch size itself enters the result."
@@ -89,7 +89,9 @@ def _addresses_other_samples(node: Node, lanes: Sequence[Lane | None]) -> bool:
         return False
     numbers = node.params["dimension_numbers"]
     if node.name == "gather":
-        return lanes[0].axis in numbers.collapsed_slice_dims
+        axis = lanes[0].axis
+        whole: Any = node.eqn.invars[0].aval
+        return axis not in numbers.operand_batching_dims and node.params["slice_sizes"][axis] != whole.shape[axis]
     return lanes[0].axis in numbers.inserted_window_dims or not lanes[2]
 
 

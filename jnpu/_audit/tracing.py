@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,12 +11,15 @@ import numpy as np
 from jax.extend.core import Literal
 
 from .._compat import size_at
+from .._emulate.exact import has_floats
+from .._emulate.rules import RULES
 from .._errors import ArgumentError, Error
 from .._walk.frames import Frame, Node
-from .._walk.trace import Skeleton, as_jit_takes_it, is_array, split_call, trace
+from .._walk.trace import Skeleton, as_jit_takes_it, as_pytree, is_array, split_call, trace
 
 (BATCH,) = jax.export.symbolic_shape("b")
 _TWO_SIZES = 5, 7  # Unlikely to equal another axis, which can change what JAX traces.
+_VALUE_PARAMETERS = "length", "y", "start_indices", "padding_config"  # Those that are not just a shape.
 
 
 def shape_at(shape: Sequence[Any], batch: int) -> tuple[int, ...]:
@@ -62,7 +66,7 @@ def _batch_axes(fn: Any, args: Sequence[Any], in_axes: Any) -> list[int | None]:
         axes.extend(axis for leaf in jax.tree.leaves(subtree) if is_array(leaf))
 
     try:
-        jax.tree.map(note, prefix, (fn, tuple(args)), is_leaf=lambda axis: axis is None)
+        jax.tree.map(note, prefix, (as_pytree(fn), tuple(args)), is_leaf=lambda axis: axis is None)
     except ValueError:
         raise ArgumentError(f"in_axes={in_axes!r} does not match the {len(args)} arguments.") from None
     return axes
@@ -72,7 +76,7 @@ def _example_size(arrays: Sequence[Any], axes: Sequence[int | None]) -> int:
     sizes = set()
     for array, axis in zip(arrays, axes):
         if axis is not None:
-            if not isinstance(axis, int) or not -array.ndim <= axis < array.ndim:
+            if not isinstance(axis, int | np.integer) or not -array.ndim <= axis < array.ndim:
                 raise ArgumentError(f"in_axes gives axis {axis!r} for an array of shape {array.shape}.")
             sizes.add(array.shape[axis])
     if len(sizes) != 1:
@@ -107,7 +111,12 @@ def _interpolate(small: Frame, large: Frame) -> frozenset[Any]:
         return a.update(shape=tuple(m + slope * (BATCH - first) if slope else m for m, slope in zip(a.shape, slopes)))
 
     def differ(a: Any, b: Any) -> bool:
-        return a is not b and np.asarray(a).tobytes() != np.asarray(b).tobytes()
+        """Constants that only repeat one sample's values along the batch axis do not."""
+        if a is b:
+            return False
+        a, b = np.asarray(a), np.asarray(b)
+        first = a[tuple(slice(None if m == n else 1) for m, n in zip(a.shape, b.shape))]
+        return any(x.tobytes() != np.broadcast_to(first, x.shape).tobytes() for x in (a, b))
 
     sized: set[Any] = {
         var
@@ -124,19 +133,28 @@ def _interpolate(small: Frame, large: Frame) -> frozenset[Any]:
             for a, b in zip(node.eqn.invars, twin.eqn.invars)
         ):
             sized.add(node)
-        if node.name == "scan" and node.params["length"] != twin.params["length"]:
+        if any(node.params.get(name) != twin.params.get(name) for name in _VALUE_PARAMETERS):
             sized.add(node)
     return frozenset(sized)
 
 
-def _planned_lines(frame: Frame) -> list[Node]:
-    return [node for node in frame.walk() if node.name.startswith(("dot_general", "conv_general", "jnpu_"))]
+def _arithmetic(frame: Frame, size: int) -> list[tuple[Node, Any]]:
+    """The float arithmetic at one batch size, less what JAX adds or skips for symbolic sizes and for size 1."""
+    found = []
+    for node in frame.walk():
+        if (node.name in RULES or node.name.startswith("jnpu_")) and has_floats(node) and node.inputs:
+            given, made = (math.prod(shape_at(avals[0].shape, size)) for avals in (node.inputs, node.outputs))
+            contracts = node.name in ("dot_general", "conv_general_dilated", "reduce_sum")
+            idle = node.name == "convert_element_type" or (node.name == "reduce_sum" and given == made)
+            if not idle and (contracts or node.outputs[0].ndim):
+                found.append((node, (node.name, node.source, made, contracts and given)))
+    return found
 
 
-def _special_case_of_one(general: Frame, one: Frame) -> Divergence | None:
-    """`if batch == 1` is false for a symbolic size and raises nothing, so size 1 is traced by itself."""
-    pairs = itertools.zip_longest(_planned_lines(one), _planned_lines(general))
-    return next((Divergence(a or b, (1, 2)) for a, b in pairs if (a and a.source) != (b and b.source)), None)
+def _other_arithmetic(general: Frame, concrete: Frame, size: int) -> Divergence | None:
+    """`if batch == 1` is silently false for a symbolic size, and einsum picks its path by size."""
+    pairs = itertools.zip_longest(_arithmetic(concrete, size), _arithmetic(general, size), fillvalue=(None, None))
+    return next((Divergence(a or b, (size, size)) for (a, left), (b, right) in pairs if left != right), None)
 
 
 def trace_batch(fn: Callable[..., Any], args: Sequence[Any], in_axes: Any, max_batch: int | None) -> BatchTrace:
@@ -166,20 +184,20 @@ def trace_batch(fn: Callable[..., Any], args: Sequence[Any], in_axes: Any, max_b
     try:
         traced = BatchTrace(at(BATCH), axes, example, example_size)
     except Exception:  # The example traced, so it is the symbolic size that is refused, in whichever way.
-        traced = _from_two_sizes(at, BatchTrace(example, axes, example, example_size), max_batch)
-    return traced._replace(divergence=traced.divergence or _special_case_of_one(traced.frame, at(1)))
+        traced = _from_two_sizes(at, BatchTrace(example, axes, example, example_size))
+    if traced.divergence:
+        return traced
+    sizes = sorted({1, example_size, max_batch})
+    found = (_other_arithmetic(traced.frame, at(size), size) for size in sizes)
+    note = f"Python code that tests the batch size was checked at sizes {', '.join(map(str, sizes))} only."
+    return traced._replace(divergence=next(filter(None, found), None), notes=(*traced.notes, note))
 
 
-def _from_two_sizes(at: Callable[[int], Frame], example: BatchTrace, max_batch: int) -> BatchTrace:
+def _from_two_sizes(at: Callable[[int], Frame], example: BatchTrace) -> BatchTrace:
     first, second = _TWO_SIZES
     if divergence := _first_mismatch(at(first), at(second), _TWO_SIZES):
         notes = ("Orders were therefore checked from run to run only, at the example's size.",)
         return example._replace(axes=[None] * len(example.axes), notes=notes, divergence=divergence)
-    if max_batch > second:
-        divergence = _first_mismatch(at(first), at(max_batch), (first, max_batch))
-    note = (
-        f"The function refuses a symbolic batch size, so its shapes come from traces at two sizes, {first} and "
-        f"{second}. A Python branch that only some other size below {max_batch} takes was not checked."
-    )
+    note = f"The function refuses a symbolic batch size, so its shapes come from two sizes, {first} and {second}."
     frame = Frame(at(first).program)
-    return example._replace(frame=frame, notes=(note,), sized=_interpolate(frame, at(second)), divergence=divergence)
+    return example._replace(frame=frame, notes=(note,), sized=_interpolate(frame, at(second)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,9 +18,9 @@ _HCCL_BY_LEVEL = ("false", "true", "strict", "strict")
 
 
 def checked_level(level: Any, soc: Soc) -> int:
-    if isinstance(level, bool) or not hasattr(level, "__index__") or not 0 <= level <= 3:
+    if isinstance(level, bool) or not isinstance(level, numbers.Integral) or int(level) not in range(4):
         raise ArgumentError(f"level={level!r} is not defined. Use 0 (off), 1 (run), 2 (position) or 3 (batch).")
-    if level > soc.max_level:
+    if int(level) > soc.max_level:
         raise ArgumentError(f"{soc} does not support level={level}. Its highest level is {soc.max_level}.")
     return int(level)
 

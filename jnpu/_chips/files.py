@@ -129,6 +129,8 @@ def load_soc(path: str | os.PathLike[str], variant: str | None = None) -> Soc:
 
     If the file has a `[variants]` table, `variant` picks one; the first is the default.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise ChipError(f"load_soc takes the path of a TOML file, not {path!r}.")
     try:
         table = tomllib.loads(Path(path).read_text("utf-8-sig"))
         if expect(int, table.get("format", FORMAT), "format") != FORMAT:

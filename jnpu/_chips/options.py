@@ -18,6 +18,8 @@ def _read(options: Mapping[str, str], name: str, allowed: str) -> int | None:
 
 def level_from_options(options: Mapping[str, str]) -> int:
     """The level at which kernels run. The pair is cross-checked only if the level is given."""
+    if not isinstance(options, Mapping):
+        raise ArgumentError(f"options={options!r} must be a dict, such as {{{FLAG!r}: '1'}}.")
     for name in options:
         # Other graph options may come along, but a misspelling of these two must not pass as "off".
         if name not in (FLAG, LEVEL) and "determinis" in str(name).lower():

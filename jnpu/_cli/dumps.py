@@ -4,6 +4,7 @@ import argparse
 import zipfile
 import zlib
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 import safetensors
@@ -40,7 +41,15 @@ def _checked_read(path: Path) -> dict[str, np.ndarray]:
         return _read(path)
     except OSError as error:
         raise ArgumentError(f"{path}: {error.strerror or error}.") from None
-    except (ValueError, EOFError, DtypeError, zipfile.BadZipFile, zlib.error, safetensors.SafetensorError) as error:
+    except (
+        ValueError,
+        EOFError,
+        DtypeError,
+        zipfile.BadZipFile,
+        zlib.error,
+        TokenError,
+        safetensors.SafetensorError,
+    ) as error:
         reason = "it holds Python objects, or is no NumPy file" if "pickle" in str(error) else error
         raise ArgumentError(f"{path}: cannot be read as plain arrays: {reason}.") from None
 

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from .._chips.device import Device
 from .._dtypes import as_operand, is_inexact
+from .._errors import ArgumentError
 from .._walk.frames import Frame, Node
 from .._walk.trace import Skeleton, as_jit_takes_it, split_call, trace
 from ..ops._primitive import located, run_key
@@ -78,17 +79,30 @@ def _run_traced(frame: Frame, settings: Settings, key: Array | None, arrays: Ite
     return _run(frame, settings, key, [*filter(_may_have_gradient, frame.consts), *arrays])
 
 
+def _typed_like(result: Array, var: Any) -> Array:
+    """Ops return strong types, but a weak result must go on promoting as it does in plain JAX."""
+    if not var.aval.weak_type:
+        return result
+    return lax.convert_element_type_p.bind(result, new_dtype=var.aval.dtype, weak_type=True, sharding=None)
+
+
 @functools.lru_cache(maxsize=64)
-def _compiled(call: Skeleton, settings: Settings, logging_on: bool) -> Callable[..., Any]:
+def _compiled(call: Skeleton, settings: Settings, logging_on: bool, owner: object) -> Callable[..., Any]:
     """One jitted program for each function and settings, so that a new key traces nothing.
 
-    Nodes are logged while tracing, so turning the log on has to trace again.
+    Nodes are logged while tracing, so turning the log on has to trace again. A call that holds a
+    mutable object has an `owner`, so that a new `emulate` sees its changes, as a new `jit` would.
     """
 
     def emulated(key: Array | None, arrays: list[Any]) -> tuple[Skeleton, list[Any]]:
-        frame, outputs = trace(call, arrays)
+        frame, outputs, loses_state = trace(call, arrays)
+        if loses_state:
+            raise ArgumentError(
+                "The function updates a module or an argument in place, and that update would be lost. "
+                "Return the new state; for Flax NNX, use nnx.split and nnx.merge, or call model.eval()."
+            )
         settings.check_scopes(frame)
-        return outputs, _run_traced(frame, settings, key, arrays)
+        return outputs, list(map(_typed_like, _run_traced(frame, settings, key, arrays), frame.jaxpr.outvars))
 
     return jax.jit(emulated)
 
@@ -123,7 +137,9 @@ def emulate(
     def emulated(*args: P.args, **kwargs: P.kwargs) -> T:
         with located():
             call, arrays = split_call(fn, args, kwargs)
-            compiled = _compiled(call, settings, logger.isEnabledFor(logging.INFO))
+            compiled = _compiled(
+                call, settings, logger.isEnabledFor(logging.INFO), emulated if call.holds_objects else None
+            )
             outputs, results = compiled(words, list(map(as_jit_takes_it, arrays)))
         return outputs.fill(results)
 

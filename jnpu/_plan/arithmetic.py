@@ -107,7 +107,7 @@ def div_recipe(a: Operand, b: Operand, device: Device, rounding: str | None) -> 
     if category(out) < (1 if rounding else 2):
         out = F32
     if _is_scalar(a):  # Only the divisor has scalar rules; a scalar dividend becomes a tensor.
-        a = Operand(default_dtype(combine(a, b)), "tensor")
+        a = Operand(out, "tensor")
     if rounding == "floor" or (rounding and soc.promotion.truncate_operator):
         recipe = _rounded_division(a, b, device, rounding)
     else:

@@ -11,7 +11,7 @@ import numpy as np
 from .._chips.device import Device, checked_device
 from .._chips.soc import AiCoreDtypes, Basis, Soc
 from .._dtypes import BF16, BOOL, F16, F32, F64, FLOATS, I32, I64, as_dtype, is_float, is_inexact
-from .._errors import ArgumentError, DtypeError, suggestion
+from .._errors import ArgumentError, DtypeError, suggestion, whole_number
 from .promotion import promote
 
 OPERATORS = (*(field.name for field in dataclasses.fields(AiCoreDtypes) if field.name != "other"), "cast")
@@ -90,11 +90,11 @@ def cube_format(op: str, dtype: np.dtype, device: Device) -> str:
     raise _not_offered(soc, op, dtype, f"Set {options} on the Device, or cast to float16.")
 
 
-def _shape_needs_ai_cpu(soc: Soc, op: str, shape: Sequence[int], axis: int, k: int, stable: bool) -> bool:
+def _shape_needs_ai_cpu(soc: Soc, op: str, shape: Sequence[int], axis: int, k: int) -> bool:
     rules, axis = soc.aicpu, axis % len(shape)
     if op == "sort":
         too_long = 0 < rules.sort_above < shape[axis]
-        return too_long or (rules.sort_of_one and shape[axis] == 1) or (rules.sort_stable_ascending and stable)
+        return too_long or (rules.sort_of_one and shape[axis] == 1)
     if op == "topk":
         return 0 < rules.topk_above < math.prod(shape) and k < 8
     allowed = {"any": (axis,), "first or last": (0, len(shape) - 1), "last": (len(shape) - 1,)}
@@ -122,7 +122,8 @@ def route_op(
     engine = _engine(soc, op, dtype)
     if engine == "aicpu" and op in _AI_CORE_ONLY:
         raise _not_offered(soc, op, dtype)
-    if shape and _shape_needs_ai_cpu(soc, op, shape, axis, k, stable):
+    stable_sort = op == "sort" and stable and soc.aicpu.sort_stable_ascending
+    if stable_sort or (shape and _shape_needs_ai_cpu(soc, op, shape, axis, k)):
         engine = "aicpu"
     out_dtype = BOOL if op in _COMPARISONS else I64 if op == "argmax" else dtype
     return Route(op, given, out_dtype, engine, basis, refusal=_refusal(soc, given, engine))
@@ -195,10 +196,12 @@ def route(
         wanted = "a source and a target dtype" if name == "cast" else "one or two dtypes"
         raise ArgumentError(f"{name} takes {wanted}, but got {len(given)}.")
     if name == "real_div":
-        return route_real_div(given[0], given[-1], soc, mode, is_scalar)
+        return route_real_div(given[0], given[-1], soc, None if mode is None else whole_number("mode", mode), is_scalar)
     if mode is not None or is_scalar is not None:
         raise ArgumentError(f"mode and is_scalar belong to real_div, not to {name}.")
     if name == "cast":
         return route_cast(given[0], given[1], soc)
+    if not isinstance(shape, Sequence) or (shape and not -len(shape) <= axis < len(shape)):
+        raise ArgumentError(f"shape={shape!r} must be a sequence of sizes that has an axis {axis}.")
     found = route_op(name, promote(given[0], given[-1]), device, tuple(shape), axis, k, stable)
     return dataclasses.replace(found, dtypes=given)

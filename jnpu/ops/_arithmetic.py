@@ -116,10 +116,11 @@ def _run_eagerly(a: Array, b: Array, **params: Any) -> Array:
 def _jvp(launch: Launch, result: Array, operands: Any, tangents: Any, **options: Any) -> Array | None:
     if _recipe(launch.device, **options).rounding:
         return None
-    operands, tangents = (
-        [None if x is None else cast(launch, x, result.dtype) for x in xs] for xs in (operands, tangents)
-    )
-    return tangent_of(launch, options["name"].removeprefix("real_"), result, operands, tangents)
+    # A scalar that the forward pass keeps in float32 must not be rounded to 16 bits here.
+    wide = promote(result.dtype, F32)
+    operands, tangents = ([None if x is None else cast(launch, x, wide) for x in xs] for xs in (operands, tangents))
+    tangent = tangent_of(launch, options["name"].removeprefix("real_"), cast(launch, result, wide), operands, tangents)
+    return cast(launch, tangent, result.dtype)
 
 
 def _operand(x: Any, scalars: bool) -> tuple[Array, Operand]:
@@ -134,21 +135,34 @@ def _operand(x: Any, scalars: bool) -> tuple[Array, Operand]:
 
 def _call(name: str, a: Any, b: Any, device: Device, entry: Any = None) -> Array:
     with located():
-        (a, left), (b, right) = (_operand(x, scalars=name != "real_div") for x in (a, b))
+        numbers = a, b
+        (a, left), (b, right) = (_operand(x, scalars=name != "real_div") for x in numbers)
         if left.kind == "numpy scalar" and right.kind.endswith("scalar"):
             left = left._replace(kind="0-d")
         launch, rank = Launch(checked_device(device)), max(a.ndim, b.ndim)
         if rank > _MAX_RANK:
             raise ArgumentError(f"{name} of {Spec.of(a)} and {Spec.of(b)}: the rank may be at most {_MAX_RANK}.")
         a, b = with_rank(a, rank), with_rank(b, rank)
-        return arithmetic_p(launch, a, b, name=name, kinds=(left, right), entry=entry)
+        options = {"name": name, "kinds": (left, right), "entry": entry}
+        result, recipe = arithmetic_p(launch, a, b, **options), _recipe(device, **options)
+        for number, dtype in zip(numbers, (recipe.a, recipe.b)):
+            if (
+                type(number) is int
+                and dtype.kind in "iu"
+                and not -(2 ** (8 * dtype.itemsize - 1)) <= number <= np.iinfo(dtype).max
+            ):
+                raise ArgumentError(
+                    f"{name} on {device.soc} casts the scalar {number} to {dtype}, where it does not fit."
+                )
+        return result
 
 
 def add(a: Any, b: Any, *, device: Device) -> Array:
     """`a + b` with torch's promotion.
 
     Beside a 16-bit tensor, a scalar is first rounded to that dtype, except on the 950 family, which
-    adds in float32. Python numbers and NumPy scalars are scalars; 0-d arrays are tensors.
+    adds in float32. Python numbers, weakly typed 0-d arrays and NumPy scalars are scalars. As an
+    argument of `jit`, a Python float is rounded to float32 and a NumPy scalar becomes a tensor.
     """
     return _call("add", a, b, device)
 

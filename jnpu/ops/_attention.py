@@ -167,6 +167,8 @@ def _attention(launch: Launch, q: Array, k: Array, v: Array, mask: Array | None,
         groups = (1, 1) if own_heads == 1 else (kv_heads, own_heads // kv_heads)
         return lax.reshape(x, (*batch, *groups, rows, columns))
 
+    if not isinstance(scale, int | float | np.floating | None):
+        raise ArgumentError(f"scale={scale!r} must be a number.")
     scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else float(scale)
     result = attention_p(launch, *(grouped(x) for x in (q, k, v, mask) if x is not None), scale=scale, causal=causal)
     return lax.reshape(result, (*scores[:-1], v.shape[-1]))

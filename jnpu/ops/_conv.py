@@ -160,6 +160,8 @@ def _conv2d(
     windows = tuple(
         Window(n, s, (int(p[0]), int(p[1])), 1, d) for n, s, p, d in zip(w.shape[2:], strides, pads, dilations)
     )
+    if any(window.count(size) == 0 for window, size in zip(windows, x.shape[2:])):
+        raise ArgumentError(f"{shapes}: the kernel is larger than the padded input.")
     dtype = promote(x.dtype, w.dtype) if out_dtype is None else as_dtype(out_dtype)
     result = convolve(launch, x.transpose(0, 2, 3, 1), w.transpose(2, 3, 1, 0), bias, windows, (groups, 1), dtype)
     return result.transpose(0, 3, 1, 2)

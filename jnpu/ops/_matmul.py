@@ -106,7 +106,7 @@ def _transpose(launch: Launch, cotangent: Array, position: int, operands: Any, *
 
 
 def _matmul(launch: Launch, a: Array, b: Array, bias: Array | None, *, transposed: bool, out_dtype: Any) -> Array:
-    if 0 in (a.ndim, b.ndim) or (bias is not None and bias.ndim != 1):
+    if b is None or 0 in (a.ndim, b.ndim) or (bias is not None and bias.ndim != 1):
         raise ArgumentError("matmul needs a and b of rank 1 or more, and a bias of rank 1.")
     rank = max(a.ndim, b.ndim, 2)
     right = lax.reshape(b, (b.shape[0], 1)) if b.ndim == 1 else b

@@ -9,7 +9,7 @@ from `vmap`: they are separate launches, which the planner does not see.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,8 +22,8 @@ from jax.interpreters import ad, batching, mlir
 
 from .._chips.device import Device, checked_device
 from .._compat import result_aval
-from .._dtypes import U32, Spec, as_operand
-from .._errors import ArgumentError, Error, MissingKeyError
+from .._dtypes import BF16, U32, Spec, as_operand
+from .._errors import ArgumentError, DtypeError, Error, MissingKeyError
 from .._plan.plan import Plan, Signature, Stage
 from .._source import UNKNOWN, user_line
 
@@ -94,6 +94,8 @@ class Op(Primitive):
         try:
             output, route = self.check(launch.device, *specs, **options)
             route.required()
+            if output.dtype == BF16 and not launch.device.soc.formats.bfloat16 and route.op not in ("cast", "conv2d"):
+                raise DtypeError("The chip cannot store a bfloat16 result. Use float16 or float32.")
         except Error as error:
             raise type(error)(f"{name} of {', '.join(map(str, specs))} on {launch.device.soc}: {error}") from None
         reductions = self.stages(launch.device, *specs, **options) if stages else ()
@@ -224,15 +226,22 @@ def _staged(body: Callable[..., Array], options: Options, device: Device, key: A
     return body(Launch(device, 0, key), *operands, **dict(options))
 
 
+def _frozen(name: str, value: Any) -> Any:
+    if isinstance(value, list) or type(value) is tuple:
+        return tuple(_frozen(name, item) for item in value)
+    if isinstance(value, Array) or not isinstance(value, Hashable):
+        raise ArgumentError(
+            f"{name} must be a plain Python value, not {type(value).__name__}. Under jit, make it static."
+        )
+    return value
+
+
 def launch_op(body: Callable[..., Array], device: Any, key: Any, *operands: Any, **options: Any) -> Array:
     """Runs `body(launch, *operands, **options)` for a public op, as one compiled call.
 
     Compiling the reshapes around a primitive together with it saves an eager call their copies.
     """
     with located():
-        arrays = [None if x is None else as_operand(x) for x in operands]
-        frozen = tuple((name, tuple(v) if isinstance(v, list) else v) for name, v in options.items())
-        for name, value in frozen:
-            if isinstance(value, Array | np.ndarray):
-                raise ArgumentError(f"{name} must be a plain Python value, not an array. Under jit, make it static.")
+        arrays = [x if x is None and position else as_operand(x) for position, x in enumerate(operands)]
+        frozen = tuple((name, _frozen(name, value)) for name, value in options.items())
         return _staged(body, frozen, checked_device(device), run_key(key), *arrays)

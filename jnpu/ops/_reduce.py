@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._chips.device import Device
-from .._dtypes import BOOL, F32, FLOATS, I32, Spec, as_dtype, is_inexact
+from .._dtypes import F32, FLOATS, I32, U32, Spec, as_dtype, is_inexact
 from .._errors import ArgumentError, DtypeError, UnmodelledOpError
 from .._numerics import elementwise
 from .._numerics.rounding import narrow
@@ -43,6 +43,11 @@ def finish(plan: Plan, result: Array) -> Array:
 def scale_by_count(total: Array, count: int) -> Array:
     """A mean multiplies by the rounded reciprocal; it does not divide."""
     return elementwise.fused("mul", total, 1 / count if count else math.nan)
+
+
+def _result_dtype(dtype: np.dtype) -> np.dtype:
+    """Booleans and narrow integers are counted in 32 bits, as in JAX."""
+    return dtype if is_inexact(dtype) or dtype.itemsize >= 4 else U32 if dtype.kind == "u" else I32
 
 
 def _check_sum(device: Device, x: Spec, *, name: str, axes: tuple[int, ...], dtype: np.dtype, order: Any) -> Signature:
@@ -130,7 +135,7 @@ def _sum(launch: Launch, x: Array, *, name: str, axis: Axes, keepdims: bool, out
     axes = [checked_axis(one, x.ndim) for one in given]
     if len(set(axes)) != len(axes):
         raise ArgumentError(f"axis={axis} names an axis twice.")
-    dtype = as_dtype(out_dtype) if out_dtype is not None else I32 if x.dtype == BOOL else x.dtype
+    dtype = as_dtype(out_dtype) if out_dtype is not None else _result_dtype(x.dtype)
     result = reduce(launch, x, axes, name, dtype, order)
     return result if keepdims else lax.reshape(result, [n for i, n in enumerate(x.shape) if i - x.ndim not in axes])
 
@@ -148,7 +153,8 @@ def sum(
     """Sums in float32, one axis at a time and the last first, and rounds once to `out_dtype`.
 
     A row is folded down to 64 lanes, which are added by pairs. A long row is cut first: below level
-    3 by how many cores the other rows leave free, and at level 3 at fixed places. Integers are exact.
+    3 by how many cores the other rows leave free, and at level 3 at fixed places. Integers are added
+    exactly, in at least 32 bits.
 
     `order` replaces the chip's order along a single axis, for instance with a tree from
     `jnpu.reveal`. `key` is needed only if that order merges by arrival.
@@ -163,7 +169,7 @@ def mean(x: Any, axis: Axes = None, *, device: Device, keepdims: bool = False, o
 
 def _check_cumsum(device: Device, x: Spec, **_: Any) -> Signature:
     require_modelled(x.dtype, integers=True)
-    return Signature(Spec(x.shape, I32 if x.dtype == BOOL else x.dtype), route_op("cumsum", x.dtype, device))
+    return Signature(Spec(x.shape, _result_dtype(x.dtype)), route_op("cumsum", x.dtype, device))
 
 
 def rows_beside(x: Spec, axis: int) -> int:

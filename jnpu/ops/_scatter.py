@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._chips.device import Device
-from .._dtypes import I32, Spec, is_inexact
+from .._dtypes import I32, Spec, as_operand, is_inexact
 from .._errors import ArgumentError, DtypeError
 from .._order.scatter import accumulate
 from .._plan.plan import Plan, Signature, Stage
@@ -34,7 +34,7 @@ def _check(device: Device, x: Spec, index: Spec, updates: Spec, *, along: tuple[
 
 def _stages(device: Device, x: Spec, index: Spec, _: Spec, *, name: str, along: Any, **__: Any) -> tuple[Stage, ...]:
     on_core = _route(device, x, along).engine == "aicore"
-    return (atomic_stage(device, name, index.shape[-2] + 1, on_core=on_core),) if is_inexact(x.dtype) else np.empty(0)
+    return (atomic_stage(device, name, index.shape[-2] + 1, on_core=on_core),) if is_inexact(x.dtype) else ()
 
 
 def _kernel(plan: Plan, x: Array, index: Array, updates: Array, *, combine: str, key: Any, **_: Any) -> Array:
@@ -88,10 +88,11 @@ def _wrapped(index: Array, size: int) -> Array:
 
 def _check_bounds(x: Any, index: Any, axis: int) -> None:
     """Indices whose values are known are checked here; traced ones cannot be."""
-    if isinstance(index, jax.core.Tracer) or not hasattr(x, "shape"):
-        return
     with located():
-        size, values = x.shape[checked_axis(axis, len(x.shape))], np.asarray(index)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(index)):
+            return
+        shape = x.shape if hasattr(x, "shape") else as_operand(x).shape
+        size, values = shape[checked_axis(axis, len(shape))], np.asarray(index)
         outside = values[(values < -size) | (values >= size)] if values.dtype.kind in "iu" else np.empty(0)
         if len(outside):
             raise ArgumentError(f"index {outside[0]} is out of range for axis {axis}, of size {size}.")

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._dtypes import I32, U32, as_operand
+from .._compare import as_numbers
+from .._dtypes import I32, U32, Spec, as_operand
 from .._errors import ArgumentError, EndlessLoopError, LimitError, whole_number
 from .._numerics.philox import derive_key, philox
 from .._walk.trace import Skeleton, as_jit_takes_it, split_call, trace
@@ -27,16 +28,25 @@ _EXPANDED_AT_ONCE = 128
 Outcome = tuple[Any, ...]
 
 
+def _keeping_64_bits(fn: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        with jax.enable_x64(True):
+            return fn(*args)
+
+    return call
+
+
 class Compiled:
     """One function's machine, with its jitted drivers."""
 
     def __init__(self, call: Skeleton, shapes: Sequence[Any], reuse: str, mode: str) -> None:
-        frame, self.outputs = trace(call, shapes)
+        frame, self.outputs, _ = trace(call, shapes)
         self.program = Program(frame, reuse)
         self.program.add_edges(mode)
         self.machine = Machine(self.program)
-        self.run = jax.jit(jax.vmap(self._run, (None, 0, None, None)))
-        self.expand = jax.jit(jax.vmap(self._expand))
+        self.run = _keeping_64_bits(jax.jit(jax.vmap(self._run, (None, 0, None, None))))
+        self.start = _keeping_64_bits(jax.jit(self.machine.start))
+        self.expand = _keeping_64_bits(jax.jit(jax.vmap(self._expand)))
 
     def _run(
         self, arguments: list[Array], key: Array, aliasing: Array, max_steps: Array
@@ -79,15 +89,23 @@ def _outcome(leaves: Sequence[Any]) -> Outcome:
     return tuple(frozen(np.asarray(leaf).tolist()) for leaf in leaves)
 
 
+def _with_array_results(fn: Callable[..., Any], *args: Any) -> Any:
+    """A result that is a Python number belongs in the outcome too."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, int | float) else leaf, fn(*args))
+
+
 def set_up(fn: Callable[..., Any], args: Sequence[Any], reuse: str, mode: str, max_steps: int | None) -> Setup:
     """Compiles `fn` and runs it once without aliases, for its true result and its length."""
     for name, value, allowed in (("reuse", reuse, _REUSES), ("mode", mode, _MODES)):
         if value not in allowed:
             raise ArgumentError(f"{name}={value!r} is not defined. Use one of {allowed}.")
     limit = MAX_STEPS if max_steps is None else whole_number("max_steps", max_steps, least=1, most=MAX_STEPS)
-    call, arrays = split_call(fn, args, {})
+    split_call(fn, (), {})
+    call, arrays = split_call(_with_array_results, (fn, *args), {})
     arguments = [as_operand(as_jit_takes_it(x)) for x in arrays]
-    compiled = _compiled(call, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments), reuse, mode)
+    if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) for x in arguments):
+        raise ArgumentError("jnpu.races does not take PRNG keys. Pass the draws in.")
+    compiled = _compiled(call, tuple(map(Spec.of, arguments)), reuse, mode)
     results, finished, steps = jax.device_get(compiled.run(arguments, np.zeros((1, 2), U32), False, limit))
     if not finished[0]:
         raise EndlessLoopError(f"Even without a race, the function does not end within {limit:,} steps.")
@@ -98,7 +116,7 @@ def set_up(fn: Callable[..., Any], args: Sequence[Any], reuse: str, mode: str, m
 def search(setup: Setup, max_states: int) -> tuple[set[Outcome], bool]:
     """Breadth first, merging equal states. Returns the outcomes, and whether some schedule did not end."""
     compiled, found, visited = setup.compiled, set(), 0
-    states = jax.tree.map(lambda x: np.asarray(x)[None], compiled.machine.start(setup.arguments, True))
+    states = jax.tree.map(lambda x: np.asarray(x)[None], compiled.start(setup.arguments, True))
     parents, choices = np.zeros(1, int), np.array([-1])
     for _ in range(setup.max_steps + 1):
         if (visited := visited + len(parents)) > max_states:
@@ -204,7 +222,7 @@ def sample(
     if keys is None:
         numbers = np.arange(whole_number("runs", runs, least=1, most=MAX_RUNS), dtype=U32)
         keys = _derive_keys(run_key(0 if key is None else key), numbers)
-    keys = np.atleast_2d(keys)
+    keys = np.atleast_2d(as_numbers(keys))
     if keys.dtype != U32 or keys.shape[1:] != (2,):
         raise ArgumentError(
             f"keys must come from an earlier sample's .keys: uint32[runs, 2], not {keys.dtype}{list(keys.shape)}."

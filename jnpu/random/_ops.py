@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._chips.device import Device
-from .._dtypes import BF16, F32, FLOATS, U8, U32, Spec, as_dtype
+from .._dtypes import BF16, F32, F64, FLOATS, U8, U32, Spec, as_dtype, as_operand
 from .._errors import ArgumentError, DtypeError, whole_number
 from .._order.order import cdiv
 from ..ops._elementwise import cast, compute
@@ -40,7 +40,7 @@ def checked_dtype(dtype: Any) -> np.dtype:
 def float32(value: Any, name: str, count: int = 1) -> Any:
     """A parameter that holds one value, or `count` of them. Python numbers are rounded to float32."""
     if isinstance(value, int | float | list | tuple):
-        value = np.asarray(value, F32)
+        value = as_operand(value).astype(F32) if isinstance(value, list | tuple) else np.asarray(value, F32)
     if getattr(value, "weak_type", False):
         value = value.astype(F32)
     if getattr(value, "dtype", None) != F32:
@@ -226,6 +226,7 @@ def stateless_uniform(
     The multiply-add is fused, which is assumed. `offset` must be a multiple of 4.
     The chip always acts as a GPU with 78 multiprocessors; another `sm_count` shows what that GPU gives.
     """
+    low, high = (x.astype(F32) if hasattr(x, "dtype") and x.dtype == F64 else x for x in (low, high))
     operands = uint32_pair(seed, "seed"), offset_words(offset), float32(low, "low"), float32(high, "high")
     return _launch(strided_uniform, device, shape, dtype, *operands, sm_count=sm_count)
 

@@ -54,6 +54,11 @@ def counter_words(counter: Any, name: str = "counter", lone: str = "low") -> Any
     shape = getattr(counter, "shape", None)
     if shape in ((4,), (2, 2)) and counter.dtype == U32:
         return counter.reshape(4)
+    if shape == (2,) and counter.dtype == U32:
+        raise ArgumentError(
+            f"{name} is uint32[2], which could be one uint32 pair, or [low, high] narrowed by jit. "
+            "Pass [low, high] with a uint32_pair for each half, or their uint32[2, 2] stack."
+        )
     if shape == (2,):
         return _words_of(counter, name).reshape(4)
     halves = counter if isinstance(counter, list | tuple) else [counter]
