@@ -98,6 +98,9 @@ def random() -> None:
         ("stateless_uniform", jax.random.uniform),
     ):
         ours = functools.partial(getattr(jnpu.random, name), n, device=A5)
+        if name == "stateless_uniform":
+            scaled = functools.partial(plain, shape=(n,), minval=-1.7, maxval=3.3)
+            report(f"{name} 2^22, on [-1.7, 3.3)", jitted(ours, words, words, -1.7, 3.3), jitted(scaled, key))
         report(
             f"{name} 2^22",
             jitted(ours, words, np.zeros(4, "uint32") if "v2" in name else words),
@@ -145,7 +148,8 @@ def sweep() -> None:
 
 def races() -> None:
     def update(i: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return i + 1, x + i.astype(jnp.int32)
+        x = x + i.astype(jnp.int32)
+        return i + 1, x
 
     def body(state: Any) -> Any:
         going = state[0] <= 5

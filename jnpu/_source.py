@@ -43,10 +43,19 @@ def _is_library(file: str) -> bool:
     return standard or any(_inside(file, package) for package in _LIBRARIES)
 
 
+def _cell_name(file: str) -> str | None:
+    """In a notebook, `In[3]` instead of the kernel's temporary file."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    named = shell and shell.compile.format_code_name(file)
+    return named[1] if named else None
+
+
 def user_line(traceback: Any) -> Source:
     """The innermost frame that belongs to no library."""
     codes, offsets = traceback.raw_frames() if traceback else ((), ())
     for code, offset in zip(codes, offsets):
         if not _is_library(code.co_filename):
-            return Source(code.co_filename, traceback.code_addr2line(code, offset), code.co_name)
+            return Source(
+                _cell_name(code.co_filename) or code.co_filename, traceback.code_addr2line(code, offset), code.co_name
+            )
     return UNKNOWN

@@ -105,10 +105,10 @@ def sweep(
 
     Args:
         key: run `i` uses a key derived from this one and `i`, on every device.
-        progress: whether to show a progress bar. By default, in a terminal or a notebook.
+        progress: whether to show a progress bar. By default, only in a terminal.
         options: `levels`, `host` and `rules`, as for `jnpu.emulate`.
     """
-    from tqdm.auto import tqdm
+    from tqdm import tqdm
 
     chips = tuple(map(checked_device, [devices] if isinstance(devices, Device | str) else devices))
     runs, root = whole_number("runs", runs, least=1, most=MAX_RUNS), run_key(key)

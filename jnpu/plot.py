@@ -65,6 +65,7 @@ def changes(x: Any, y: Any, *, ax: Any = None) -> Any:
     shades = pyplot.get_cmap("viridis").with_extremes(bad=_ABSENT)
     shown = np.ma.masked_equal(np.minimum(apart, top), 0)
     image = ax.imshow(shown, cmap=shades, norm=colors.LogNorm(1, top), aspect="auto", interpolation="nearest")
+    ax.yaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     ax.figure.colorbar(image, ax=ax, label="ulps apart")
     ax.set(xlabel="column", ylabel="row", title=f"{share:.1%} of outputs changed")
     return ax
@@ -84,6 +85,7 @@ def histogram(runs: Any, *, ax: Any = None) -> Any:
     bins = np.arange(values[0] - gap / 2, values[-1] + gap, gap) if np.ptp(values) < 100 * gap else 50
     ax.hist(list(series.values()), bins, label=list(series), rwidth=0.9)
     ax.set(xlabel="result", ylabel="runs")
+    ax.ticklabel_format(axis="x", useOffset=False)
     ax.spines[["top", "right"]].set_visible(False)
     if isinstance(runs, Sweep):
         ax.legend()

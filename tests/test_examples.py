@@ -26,7 +26,7 @@ needs_torch = pytest.mark.skipif(
 @pytest.mark.parametrize("level", [1, 3])
 def test_a_prompt_is_independent_of_its_batch_and_cache_at_level_3(level):
     results = generate.variations(
-        Device("toy", level), CONFIG, llama.random_weights(CONFIG, jnp.float32), np.arange(9), steps=2
+        Device("toy", level), CONFIG, llama.random_weights(CONFIG, jnp.float32), np.arange(40), steps=2
     )
     alone = results.pop("alone")
     assert [changed(alone, other) == 0 for other in results.values()] == [level == 3] * 3

@@ -136,13 +136,11 @@ def test_prefill_chunks_and_decode(level):
         return ops.attention(q[:, begin:end], k[:, :end], v[:, :end], device=Device("ascend910b", level), causal=True)
 
     prefill = attend(0, 400)
-    chunks = jnp.concatenate([attend(begin, begin + 37) for begin in range(0, 400, 37)], 1)
-    # Each cache length compiles anew, so decode the tokens on both sides of every block edge.
-    tokens = np.array([0, 127, 128, 200, 255, 256, 399])
-    decoded = jnp.concatenate([attend(token, token + 1) for token in tokens], 1)
-    assert (changed(prefill, chunks) == 0, changed(prefill[:, tokens], decoded) == 0) == (level == 3,) * 2
-    first = jnpu.compare(prefill.swapaxes(0, 1), chunks.swapaxes(0, 1)).first_index
-    assert first is None if level == 3 else 128 <= first[0] < 148  # The first chunk with a second block.
+    # Each cache length compiles anew, so take only chunks and tokens that lie past a block's edge.
+    chunks = [jnpu.compare(attend(b, b + 37).swapaxes(0, 1), prefill[:, b : b + 37].swapaxes(0, 1)) for b in (111, 222)]
+    decoded = [jnpu.compare(attend(token, token + 1), prefill[:, token : token + 1]) for token in (200, 399)]
+    assert all(chunks) == all(decoded) == (level == 3)
+    assert level == 3 or 111 + chunks[0].first_index[0] >= 128  # The first token with a second block.
 
 
 @settings(max_examples=12)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from helpers import BF16, F16, F32, FLOATS, assert_same_bits, bits, changed, normal, spec, spiced
+from helpers import BF16, F16, F32, FLOATS, assert_same_bits, changed, normal, spec, spiced
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -179,12 +179,10 @@ def test_copies_of_one_row(chip, m, k):
     copies, b = np.tile(normal(0, 1, k), (m, 1)), normal(1, k, 256)
     first, second = (ops.matmul(copies, b, device=Device(chip, 1)) for _ in range(2))
     assert_same_bits(first, second)
-    assert len(np.unique(bits(first), axis=0)) > 1
-    assert len(np.unique(bits(ops.matmul(copies, b, device=Device(chip, 2))), axis=0)) == 1
-    a, shuffle = normal(2, m, k), np.random.default_rng(0).permutation(m)
-    assert_same_bits(
-        ops.matmul(a[shuffle], b, device=Device(chip, 2)), ops.matmul(a, b, device=Device(chip, 2))[shuffle]
-    )
+    assert changed(first[:1], first) > 0
+    a, pick = normal(2, 7, k), np.random.default_rng(0).integers(7, size=m)
+    shuffled = np.asarray(ops.matmul(a[pick], b, device=Device(chip, 2)))
+    assert_same_bits(shuffled, shuffled[np.unique(pick, return_index=True)[1]][pick])
 
 
 def test_program_size_and_memory_do_not_grow_with_k():

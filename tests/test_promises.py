@@ -49,6 +49,7 @@ def test_level_2_ignores_the_row_position(chip):
 @pytest.mark.parametrize("name", ["matmul", "sum", "cumsum", "softmax", "attention"])
 def test_level_3_ignores_the_batch_size(chip, name):
     soc = jnpu.get_soc(chip)
+    switch = soc.vector.softmax_rows_per_core[0] * soc.vector_cores
     weights, cache = normal(1, 12288, 256, dtype=F16), normal(2, 1, 1, 600, 16)
     op, x, few = {
         "matmul": (lambda x, d: ops.matmul(x, weights, device=d, out_dtype=F32), normal(0, 1100, 12288, dtype=F16), 1),
@@ -56,8 +57,8 @@ def test_level_3_ignores_the_batch_size(chip, name):
         "cumsum": (lambda x, d: ops.cumsum(x, device=d), normal(0, 80, 17000), 1),
         "softmax": (
             lambda x, d: ops.softmax(x, device=d),
-            normal(3, 5 * soc.vector_cores, 8),
-            5 * soc.vector_cores - 1,
+            normal(3, switch, 8),
+            switch - 1,
         ),
         "attention": (lambda x, d: ops.attention(x, cache, cache, device=d), normal(0, 64, 1, 4, 16), 1),
     }[name]

@@ -98,6 +98,15 @@ def test_the_fused_multiply_add_rounds_once():
     )
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("op", [random.stateless_uniform, random.stateless_normal])
+def test_the_shortcut_for_standard_parameters_changes_no_bit(op, dtype):
+    def draw(first, second):
+        return op(50_000, 3, 112, first, second, device=A5, dtype=dtype)
+
+    assert_same_bits(draw(0.0, 1.0), jax.jit(draw)(0.0, 1.0))
+
+
 def test_keys_and_counters_keep_64_bits_under_jit_and_vmap():
     keys, counter = [2**64 - 1, 2**40 + 5], [2**64 - 2, 2**64 - 1]
 

@@ -1,4 +1,4 @@
-"""Prints the fitted coefficients that `jnpu/_numerics/special.py` holds. Needs SciPy."""
+"""Prints the fitted coefficients that `jnpu/_numerics` holds. Needs SciPy."""
 
 from collections.abc import Callable
 
@@ -27,7 +27,15 @@ def inverse_erf_ratio(w: np.ndarray) -> np.ndarray:
     return special.erfcinv(np.exp(-w) / (1 + x)) / x
 
 
+def show_exp() -> None:
+    """(exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2, rounded to float32 so that its products are exact."""
+    half = np.log(2) / 2
+    fit = chebyshev.Chebyshev.interpolate(lambda r: (np.expm1(r) - r) / r**2, 5, [-half, half])
+    print(f"_EXP_TAIL = {tuple(fit.convert(kind=np.polynomial.Polynomial).coef.astype(np.float32).tolist())}")
+
+
 if __name__ == "__main__":
+    show_exp()
     show("_SCALED_ERFC", scaled_erfc, 12)
     show("_ERF_INV_CENTRE", lambda t: inverse_erf_ratio(2 * (t + 1)), 10)
     show("_ERF_INV_TAIL", lambda t: inverse_erf_ratio((t + 3) ** 2), 14)

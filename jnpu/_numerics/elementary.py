@@ -2,7 +2,7 @@
 
 A host's own `exp` or `sin` changes with the JAX version and the instruction set. These use only
 add, multiply, divide and square root, and are accurate to about 2**-30 before the one rounding to
-float32. Every product that could be fused into an add goes through `times`.
+float32. Every product that could be fused into an add is exact, or goes through `times`.
 """
 
 import functools
@@ -20,7 +20,16 @@ from .rounding import bits, choose, coarsen, from_bits, pin, quotient
 _LN2 = 0.6931471805599453
 _SHORT_LN2 = round(_LN2 * 2**44) / 2**44  # Its products with small integers are exact.
 _SQRT_HALF = 0.7071067811865476
-_EXP = [1 / math.factorial(n) for n in range(9)]
+_EXPM1 = [1 / math.factorial(n + 1) for n in range(8)]
+# From tools/fit_polynomials.py.
+_EXP_TAIL = (
+    0.5,
+    0.1666666716337204,
+    0.04166646674275398,
+    0.00833331048488617,
+    0.0013933641603216529,
+    0.00019890980911441147,
+)
 _ATANH = [2 / (2 * n + 1) for n in range(8)]
 _ATAN = [(-1) ** n / (2 * n + 1) for n in range(11)]
 _SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)]
@@ -52,17 +61,26 @@ def _nearest(x: Array) -> Array:
     return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
 
 
+def _short(x: Array) -> Array:
+    """Keeps 26 bits. The product of two such values is exact, so it may be fused with an add."""
+    return from_bits(lax.bitwise_and(bits(x), np.uint64(2**64 - 2**27)), F64)
+
+
 def _exp_parts(x: Array) -> tuple[Array, Array]:
-    """A power of two and a remainder, such that `exp(x) = scale * exp(remainder)`."""
+    """`k`, placed as a float64's exponent field, and `r`, such that `exp(x) = 2**k * exp(r)`."""
     x = choose(x < -200.0, -200.0, choose(x > 200.0, 200.0, x))  # Far past float32's range.
     k = _nearest(x * (1 / _LN2))
-    # Adding 2**52 leaves the biased exponent in the low bits of the mantissa.
-    return from_bits(lax.shift_left(bits(k + (2.0**52 + 1023)), np.uint64(52)), F64), x - k * _SHORT_LN2
+    # Adding 1.5 * 2**52 leaves k in the low bits of the mantissa.
+    return lax.shift_left(bits(k + 1.5 * 2.0**52), np.uint64(52)), x - k * _SHORT_LN2
 
 
 def exp(x: Array) -> Array:
-    scale, remainder = _exp_parts(x)
-    return times(scale, polynomial(remainder, _EXP[:8]))
+    """The hottest function, so its polynomial is arranged to need no pins."""
+    exponent, r = _exp_parts(x)
+    short, square = _short(r), _short(r * r)
+    pairs = [_EXP_TAIL[n] + _EXP_TAIL[n + 1] * short for n in (4, 2, 0)]
+    total = functools.reduce(lambda total, pair: pair + _short(total) * square, [*pairs, 1.0 + r])
+    return from_bits(bits(total) + exponent, F64)
 
 
 def exp2(x: Array) -> Array:
@@ -70,8 +88,9 @@ def exp2(x: Array) -> Array:
 
 
 def expm1(x: Array) -> Array:
-    scale, remainder = _exp_parts(x)
-    return jnp.copysign(pin(scale - 1.0) + scale * times(remainder, polynomial(remainder, _EXP[1:])), x)
+    exponent, remainder = _exp_parts(x)
+    scale = from_bits(exponent + np.float64(1).view(U64), F64)
+    return jnp.copysign(pin(scale - 1.0) + scale * times(remainder, polynomial(remainder, _EXPM1)), x)
 
 
 def _log_ratio(s: Array) -> Array:

@@ -86,7 +86,7 @@ def fused(name: str, *operands: Array | float) -> Array:
 
 def decay(x: Array, top: Array) -> Array:
     """`fused("exp", fused("sub", x, top))`, without the steps that cannot change an exponential."""
-    return round_sum(elementary.exp(pin(to_float32(x) - to_float32(top)).astype(F64)))
+    return round_sum(elementary.exp((to_float32(x) - to_float32(top)).astype(F64)))
 
 
 def _complex(name: str, a: Array, b: Array, mode: Mode) -> Array:

@@ -15,7 +15,10 @@ _KEY_STEPS = np.uint32(0x9E3779B9), np.uint32(0xBB67AE85)
 
 def _high_and_low(word: Array, multiplier: np.uint32) -> tuple[Array, Array]:
     if word.dtype == U32:
-        return lax.mulhi(word, multiplier), lax.mul(word, multiplier)
+        # By 16-bit halves: in JAX 0.10, lax.mulhi does not compile under shard_map.
+        (m1, m0), high, low = divmod(multiplier, np.uint32(2**16)), word >> 16, word & 0xFFFF
+        middle = high * m0 + (low * m0 >> 16)
+        return high * m1 + (middle >> 16) + (low * m1 + (middle & 0xFFFF) >> 16), word * multiplier
     product = lax.mul(word & np.uint64(2**32 - 1), np.uint64(multiplier))
     return lax.shift_right_logical(product, np.uint64(32)), product
 
@@ -41,6 +44,6 @@ def derive_key(key: Array, number: Any) -> Array:
 def arrival_order(key: Array, count: int) -> Array:
     """A uniformly drawn permutation of `count` items for each key in uint32[..., 2]."""
     item = lax.iota(U32, count)
-    time = philox((key[..., :1], key[..., 1:]), (item, 0, 0, 0))[0]
+    time = philox((key[..., :1], key[..., 1:]), (item, 0, 0, 0), U64)[0]
     # The item number breaks ties, so the result does not depend on how the host sorts.
     return lax.sort(time.astype(U64) << 32 | item.astype(U64), is_stable=False).astype(np.int32)

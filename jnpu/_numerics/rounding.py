@@ -10,11 +10,10 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._dtypes import BF16, F16, F32, F64, I32, U16, U32, U64, is_float
+from .._dtypes import BF16, F16, F32, F64, I32, U16, U32, is_float
 
 TINY = 2.0**-126
 """The smallest normal float32 and bfloat16."""
@@ -179,10 +178,9 @@ def round_sum(x: Array) -> Array:
 
 def round_to_odd(x: Array, error: Array) -> Array:
     """Marks float64 `x` as inexact, so that narrowing it rounds as `x + error` would."""
-    pattern = bits(x)
-    inexact = (error != 0) & lax.is_finite(x)
-    toward_zero = pattern - (inexact & (jnp.signbit(error) != jnp.signbit(x))).astype(U64)
-    return from_bits(toward_zero | inexact.astype(U64), F64)
+    direction = x * error  # NaN where x is infinite, which leaves it as it is.
+    toward_zero = choose(direction < 0, bits(x) - np.uint64(1), bits(x))
+    return from_bits(choose(lax.abs(direction) > 0, toward_zero | np.uint64(1), toward_zero), F64)
 
 
 def fused_multiply_add(a: Array, b: Array, c: Array) -> Array:

@@ -84,9 +84,7 @@ class Generator:
         low, high = _ops.float32(low, "low"), _ops.float32(high, "high")
         if _known(low, high) and np.any(np.asarray(low) > np.asarray(high)):
             raise ArgumentError(f"low={low} must not be above high={high}.")
-        return _draw(
-            self, low, high, checked_device(device), _uniform, _ops.checked_shape(shape), _ops.checked_dtype(dtype)
-        )
+        return self._draw(_uniform, low, high, _ops.checked_shape(shape), device, dtype)
 
     @located()
     def normal(
@@ -99,19 +97,25 @@ class Generator:
             raise ArgumentError(f"mean {mean.shape} and std {std.shape} must broadcast to the shape {shape}.")
         if _known(std) and np.any(np.asarray(std) < 0):
             raise ArgumentError("std must not be negative.")
-        return _draw(self, mean, std, checked_device(device), _normal, shape, _ops.checked_dtype(dtype))
+        return self._draw(_normal, mean, std, shape, device, dtype)
+
+    def _draw(
+        self, method: Any, first: Any, second: Any, shape: Any, device: Device, dtype: Any
+    ) -> tuple[Array, Generator]:
+        path: str = checked_device(device).soc.random.torch
+        path = "legacy" if path == "aligned" and self.mode == 0 else path
+        parameters = _ops.unless_standard(first, second) if path == "aligned" else (first, second)
+        return _draw(self, *parameters, device, path, method, shape, _ops.checked_dtype(dtype))
 
 
 def _known(*values: Any) -> bool:
     return not any(isinstance(value, jax.core.Tracer) for value in values)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
 def _draw(
-    g: Generator, first: Array, second: Array, device: Device, method: Any, shape: Any, dtype: np.dtype
+    g: Generator, first: Any, second: Any, device: Device, path: str, method: Any, shape: Any, dtype: np.dtype
 ) -> tuple[Array, Generator]:
-    path: str = device.soc.random.torch
-    path = "legacy" if path == "aligned" and g.mode == 0 else path
     # The linear ops take the offset as the high half of their counter, undivided.
     position = g.offset_words if path == "aligned" else join(np.zeros(2, U32), g.offset_words)
     values, drawn = method(Launch(device), path, g.seed_words, position, first, second, shape=shape, dtype=dtype)
@@ -131,7 +135,7 @@ def _uniform(
 
 
 def _normal(
-    launch: Launch, path: str, seed: Array, position: Array, mean: Array, std: Array, *, shape: Any, dtype: np.dtype
+    launch: Launch, path: str, seed: Array, position: Array, mean: Any, std: Any, *, shape: Any, dtype: np.dtype
 ) -> tuple[Array, int]:
     def full(parameter: Array) -> Array:
         return jnp.broadcast_to(parameter, shape) if parameter.ndim else parameter
@@ -139,12 +143,13 @@ def _normal(
     if path != "aligned":
         z = _ops.linear_normal(launch, seed, position, shape=shape, dtype=dtype)
         return _ops.scale_and_shift(launch, z, full(std), full(mean)), math.prod(shape)
+    if mean is None or not (mean.ndim or std.ndim):
+        return _ops.strided_normal(launch, seed, position, mean, std, shape=shape, dtype=dtype), math.prod(shape)
     # StatelessNormal reads one mean and one deviation; arrays are applied by separate ops.
     drawn = mean.shape if mean.ndim and std.ndim else shape
-    inner = jnp.zeros((), F32) if mean.ndim or std.ndim else mean, jnp.ones((), F32) if std.ndim else std
+    inner = jnp.zeros((), F32), jnp.ones((), F32) if std.ndim else std
     values = with_rank(_ops.strided_normal(launch, seed, position, *inner, shape=drawn, dtype=dtype), len(shape))
     if std.ndim:
         values = compute(launch, "mul", values, cast(launch, full(std), dtype))
-    if mean.ndim or std.ndim:
-        values = compute(launch, "add", values, cast(launch, jnp.broadcast_to(mean, shape), dtype))
+    values = compute(launch, "add", values, cast(launch, jnp.broadcast_to(mean, shape), dtype))
     return values, math.prod(drawn)

@@ -110,18 +110,26 @@ def _strided(
     return draw_p(launch, seed, counter, name=name, form=form, layout=(sm_count, tuple(pieces)), shape=shape, dtype=F32)
 
 
+def unless_standard(first: Any, second: Any) -> tuple[Any, Any]:
+    """None for parameters that are known to be 0 and 1: the exact multiply-add costs as much as the draw."""
+    known = not any(isinstance(p, jax.core.Tracer) or p.ndim for p in (first, second))
+    return (None, None) if known and float(second) == 1 and np.asarray(first).view(U32) == 0 else (first, second)
+
+
 def strided_uniform(
     launch: Launch,
     seed: Array,
     offset: Array,
-    low: Array,
-    high: Array,
+    low: Array | None,
+    high: Array | None,
     *,
     shape: Any,
     dtype: np.dtype,
     sm_count: int = H20_MULTIPROCESSORS,
 ) -> Array:
     u = _strided(launch, seed, offset, "stateless_uniform", "unit", shape, dtype, sm_count)
+    if low is None or high is None:
+        return jnp.where((values := cast(launch, u, dtype)) == 1, 0, values)
     low, high = (cast(launch, _laid_out(bound, u), dtype) for bound in (low, high))
     span = cast(launch, compute(launch, "sub", high, low), F32)
     values = compute(launch, "fma", u, span, cast(launch, low, F32), dtype=dtype)
@@ -132,14 +140,16 @@ def strided_normal(
     launch: Launch,
     seed: Array,
     offset: Array,
-    mean: Array,
-    stdev: Array,
+    mean: Array | None,
+    stdev: Array | None,
     *,
     shape: Any,
     dtype: np.dtype,
     sm_count: int = H20_MULTIPROCESSORS,
 ) -> Array:
     z = _strided(launch, seed, offset, "stateless_normal", "normal of unit", shape, dtype, sm_count)
+    if mean is None or stdev is None:
+        return compute(launch, "add", z, 0.0, dtype=dtype)
     return compute(launch, "fma", z, _laid_out(stdev, z), _laid_out(mean, z), dtype=dtype)
 
 
@@ -227,7 +237,11 @@ def stateless_uniform(
     The chip always acts as a GPU with 78 multiprocessors; another `sm_count` shows what that GPU gives.
     """
     low, high = (x.astype(F32) if hasattr(x, "dtype") and x.dtype == F64 else x for x in (low, high))
-    operands = uint32_pair(seed, "seed"), offset_words(offset), float32(low, "low"), float32(high, "high")
+    operands = (
+        uint32_pair(seed, "seed"),
+        offset_words(offset),
+        *unless_standard(float32(low, "low"), float32(high, "high")),
+    )
     return _launch(strided_uniform, device, shape, dtype, *operands, sm_count=sm_count)
 
 
@@ -244,7 +258,11 @@ def stateless_normal(
     sm_count: int = H20_MULTIPROCESSORS,
 ) -> Array:
     """Normals from the stream of `stateless_uniform`, scaled in float32 and rounded to `dtype` once."""
-    operands = uint32_pair(seed, "seed"), offset_words(offset), float32(mean, "mean"), float32(stdev, "stdev")
+    operands = (
+        uint32_pair(seed, "seed"),
+        offset_words(offset),
+        *unless_standard(float32(mean, "mean"), float32(stdev, "stdev")),
+    )
     return _launch(strided_normal, device, shape, dtype, *operands, sm_count=sm_count)
 
 

@@ -1,9 +1,10 @@
 """The one primitive behind every random op: Philox blocks, turned into floats and laid out as a stream."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,7 +12,7 @@ from jax import Array, lax
 from .._chips.device import Device
 from .._chips.files import get_soc, list_socs
 from .._chips.soc import Soc
-from .._dtypes import F32, F64, I32, U64, Spec
+from .._dtypes import F32, F64, I32, U32, U64, Spec
 from .._errors import LimitError, UnmodelledOpError
 from .._numerics import elementary
 from .._numerics.philox import philox
@@ -24,6 +25,7 @@ from ..ops._primitive import Op, broadcast
 
 H20_MULTIPROCESSORS = 78
 _ON_EVERY_CHIP = ("stateless_random_normal_v2", "stateless_random_uniform_v2")
+_BLOCKS_AT_ONCE = 2**17
 _PIECE_BYTES, _MOST_PIECES = 2**31 - 1, 8
 
 
@@ -104,11 +106,14 @@ def _by_lane(values: Sequence[Array]) -> Array:
     return result
 
 
-def _blocks(key: Array, low: Array, high: Array, form: str, dtype: np.dtype) -> Array:
-    """One value per word, as [..., blocks, 4]. `low` and `high` are the counters' uint64 halves."""
+def _words(key: Array, low: Array, high: Array) -> list[Array]:
+    """The four words of each block. `low` and `high` are the counters' uint64 halves."""
     low, high = jnp.broadcast_arrays(low, high)
-    counter = low, low >> 32, high, high >> 32
-    words = jnp.broadcast_arrays(*philox((key[..., :1], key[..., 1:]), counter, U64))
+    return jnp.broadcast_arrays(*philox((key[..., :1], key[..., 1:]), (low, low >> 32, high, high >> 32), U64))
+
+
+def _blocks(words: Sequence[Array], form: str, dtype: np.dtype) -> Array:
+    """One value for each word, as [..., blocks, 4]."""
     if form in ("low bits", "unit"):
         values = _unit(_by_lane(words)) if form == "unit" else _low_bits(_by_lane(words), jnp.finfo(dtype).nmant)
     else:
@@ -121,6 +126,51 @@ def _blocks(key: Array, low: Array, high: Array, form: str, dtype: np.dtype) -> 
     return materialize(narrow(values, dtype)).reshape(*words[0].shape, 4)
 
 
+def _strided(key: Array, first: Array, size: int, width: int, form: str) -> Array:
+    """Element `i` takes lane `row % 4` of its thread's block `row // 4`, where `row, thread = divmod(i, width)`."""
+    if form == "unit":
+        # Philox is so cheap that a block for each element beats storing the blocks and transposing them.
+        element = lax.iota(U32, size)
+        row, thread = lax.div(element, np.uint32(width)), lax.rem(element, np.uint32(width))
+        words = _words(key, first + (row >> 2).astype(U64), thread.astype(U64))
+        odd, upper = (jnp.broadcast_to(row & bit != 0, words[0].shape) for bit in (1, 2))
+        return _unit(choose(upper, choose(odd, words[3], words[2]), choose(odd, words[1], words[0])))
+
+    def four_rows(turn: Array) -> Array:
+        values = materialize(_blocks(_words(key, first + turn, lax.iota(U64, width)), form, F32).mT)
+        return values.reshape(*values.shape[:-2], -1)
+
+    return _in_chunks(four_rows, size)
+
+
+def _linear(key: Array, low: Array, high: Array, size: int, form: str, dtype: np.dtype, layout: str) -> Array:
+    """Element `i` takes lane `i % 4` of block `i // 4`, which counts up the whole counter or its high half."""
+    blocks = min(cdiv(size, 4), _BLOCKS_AT_ONCE) if form.startswith("normal") else cdiv(size, 4)
+
+    def chunk(number: Array) -> Array:
+        block = number * np.uint64(blocks) + lax.iota(U64, blocks)
+        halves = (low + block, high + (low + block < low).astype(U64)) if layout == "linear" else (low, block)
+        values = _blocks(_words(key, *halves), form, dtype)
+        return values.reshape(*values.shape[:-2], -1)
+
+    return _in_chunks(chunk, size)
+
+
+def _in_chunks(chunk: Callable[[Array], Array], size: int) -> Array:
+    """The first `size` values of chunks 0, 1, ... Box-Muller's intermediate arrays then stay in cache."""
+    shape = jax.eval_shape(chunk, np.uint64(0))
+    whole, rest = divmod(size, shape.shape[-1])
+    if size <= shape.shape[-1]:
+        return chunk(jnp.uint64(0))[..., :size]
+
+    def place(number: Any, out: Array, values: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(out, values, number * shape.shape[-1], -1, allow_negative_indices=False)
+
+    out = jnp.zeros((*shape.shape[:-1], size), shape.dtype)
+    out = lax.fori_loop(0, whole, lambda number, out: place(number, out, chunk(number.astype(U64))), out)
+    return place(whole, out, chunk(jnp.uint64(whole))[..., :rest]) if rest else out
+
+
 def _kernel(
     plan: Plan, key: Array, counter: Array, *, shape: Any, dtype: np.dtype, form: str, layout: Any, **_: Any
 ) -> Array:
@@ -130,19 +180,15 @@ def _kernel(
     low, high = (wide[..., i : i + 1] | wide[..., i + 1 : i + 2] << 32 for i in (0, 2))
     quarter_offset = (low >> 2) + (low & 3 != 0).astype(U64)
     if isinstance(layout, str):
-        block = lax.iota(U64, cdiv(size, 4))
-        halves = (
-            (low + block, high + (low + block < low).astype(U64)) if layout == "linear" else (quarter_offset, block)
+        first = low if layout == "linear" else quarter_offset
+        return _linear(key, first, high, size, form, dtype, layout).reshape(lead + shape)
+    multiprocessors, pieces = layout
+    parts = [
+        _strided(
+            key, quarter_offset + np.uint64(piece.offset // 4), piece.size, threads(piece.size, multiprocessors), form
         )
-        values = _blocks(key, *halves, form, dtype)
-        return values.reshape(*lead, -1)[..., :size].reshape(lead + shape)
-    parts = []
-    for piece in layout[1]:
-        width = threads(piece.size, layout[0])
-        grid = cdiv(piece.size, 4 * width), width
-        turn, thread = (lax.broadcasted_iota(U64, grid, axis).ravel() for axis in (0, 1))
-        values = _blocks(key, quarter_offset + np.uint64(piece.offset // 4) + turn, thread, form, dtype)
-        parts.append(values.reshape(*lead, *grid, 4).mT.reshape(*lead, -1)[..., : piece.size])
+        for piece in pieces
+    ]
     return materialize(jnp.concatenate(parts, -1)).reshape(lead + shape)
 
 
