@@ -27,3 +27,9 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
 def size_at(size: Any, **variables: Any) -> int:
     """The value of a possibly symbolic axis size."""
     return int(size._evaluate(variables)) if jax.export.is_symbolic_dim(size) else size
+
+
+def high_level_body(eqn: JaxprEqn) -> Any:
+    """The program that a high-level primitive stands for. JAX 0.12 traces `searchsorted` to one."""
+    lowered: Any = eqn.primitive.to_lojax
+    return jax.make_jaxpr(lambda *operands: lowered(*operands, **eqn.params))(*(atom.aval for atom in eqn.invars))

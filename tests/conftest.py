@@ -1,6 +1,7 @@
 """Runs strict: a stray promotion in an emulator is a wrong answer."""
 
 import jax
+import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 2)
@@ -11,3 +12,10 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=20, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def everyday_promotion():
+    """For users' and libraries' code, which is not written for the strict settings."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield

@@ -4,7 +4,6 @@ import dataclasses
 import re
 from pathlib import Path
 
-import jax
 import pytest
 
 import jnpu
@@ -19,12 +18,11 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_the_code_runs_and_prints_what_it_says(page, tmp_path, monkeypatch, capsys):
+def test_the_code_runs_and_prints_what_it_says(page, tmp_path, monkeypatch, capsys, everyday_promotion):
     monkeypatch.chdir(tmp_path)
     Path("my_chip.toml").write_text("".join(blocks(page, "toml")))
     Path("model.py").write_text(code := "\n".join(blocks(page, "python")))
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        exec(compile(code, "model.py", "exec"), {})
+    exec(compile(code, "model.py", "exec"), {})
     printed, promised = iter(capsys.readouterr().out.splitlines()), re.findall(r"# -> (.*)", code)
     assert promised
     for expected in promised:

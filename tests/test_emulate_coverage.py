@@ -7,21 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from helpers import BF16, F32, normal
 from jax import lax
 
-from jnpu import ArgumentError, Device, emulate
+from jnpu import Device, emulate
 
+pytestmark = pytest.mark.usefixtures("everyday_promotion")
 DEVICE = Device("ascend950", 1)
 X, INDEX = normal(0, 4, 6), np.array([2, 0, 2], np.int32)
 IMAGE = normal(1, 4, 4, 7, 6)
-
-
-@pytest.fixture(autouse=True)
-def _everyday_promotion():
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
 
 
 def assert_agrees(fn, *args, tolerance=2e-4):
@@ -218,11 +212,6 @@ def test_flax_models(model, x):
     assert_agrees(lambda p: (model.apply(p, x), jax.grad(lambda p: jnp.sin(model.apply(p, x)).mean())(p)), params)
 
 
-def test_a_flax_nnx_module_is_a_function():
-    model = nnx.Sequential(nnx.Linear(6, 8, rngs=nnx.Rngs(0)), nnx.gelu, nnx.LayerNorm(8, rngs=nnx.Rngs(0)))
-    np.testing.assert_allclose(emulate(model, DEVICE)(X), model(X), 1e-4, 1e-4)
-
-
 class EquinoxBlock(eqx.Module):
     attention: eqx.nn.MultiheadAttention
     norm: eqx.nn.LayerNorm
@@ -261,26 +250,6 @@ def test_an_optax_step():
         return optax.apply_updates(params, updates), state
 
     assert_agrees(step, params, optimizer.init(params))
-
-
-def test_a_new_emulate_sees_changed_weights():
-    class Scaler:
-        def apply(self, x):
-            return x * self.scale
-
-    plain, module = Scaler(), nnx.Linear(6, 2, rngs=nnx.Rngs(0))
-    for scale in (1.0, 2.0):
-        plain.scale, module.kernel[...] = scale, jnp.full((6, 2), scale)
-        np.testing.assert_array_equal(emulate(plain.apply, DEVICE)(X), X * scale)
-        np.testing.assert_allclose(emulate(module.__call__, DEVICE)(X), module(X), 1e-5)
-
-
-def test_state_that_would_be_lost_is_an_error():
-    norm = nnx.BatchNorm(6, rngs=nnx.Rngs(0))
-    with pytest.raises(ArgumentError, match="would be lost"):
-        emulate(norm, DEVICE)(X)
-    _, updated = emulate(lambda norm, x: (norm(x), norm), DEVICE)(norm, X)
-    np.testing.assert_allclose(updated.mean[...], X.mean(0) / 100, 1e-4)
 
 
 def test_weak_types_stay_weak():

@@ -23,13 +23,14 @@ needs_torch = pytest.mark.skipif(
 )
 
 
-@pytest.mark.parametrize("level", [1, 3])
-def test_a_prompt_is_independent_of_its_batch_and_cache_at_level_3(level):
-    results = generate.variations(
-        Device("toy", level), CONFIG, llama.random_weights(CONFIG, jnp.float32), np.arange(40), steps=2
+def test_a_prompt_is_independent_of_its_batch_and_cache_at_level_3():
+    weights, prompt = llama.random_weights(CONFIG, jnp.float32), np.arange(9)
+    results = generate.variations(Device("toy", 3), CONFIG, weights, prompt, steps=2)
+    assert [changed(results["alone"], other) for other in results.values()] == [0] * 4
+    alone, among = (
+        generate.greedy(Device("toy", 1), CONFIG, weights, np.tile(prompt, (n, 1)), 1, 11)[-1] for n in (1, 8)
     )
-    alone = results.pop("alone")
-    assert [changed(alone, other) == 0 for other in results.values()] == [level == 3] * 3
+    assert changed(alone, among) > 0
 
 
 def test_a_checkpoint_loads_from_a_folder(tmp_path):

@@ -32,7 +32,7 @@ def philox(key: Sequence[Any], counter: Sequence[Any], held_in: np.dtype = U32) 
     for _ in range(10):
         (high0, low0), (high2, low2) = map(_high_and_low, (c0, c2), _MULTIPLIERS)
         c0, c1, c2, c3 = high2 ^ c1 ^ k0, low2, high0 ^ c3 ^ k1, low0
-        k0, k1 = k0 + _KEY_STEPS[0], k1 + _KEY_STEPS[1]
+        k0, k1 = k0 + _KEY_STEPS[0].astype(held_in), k1 + _KEY_STEPS[1].astype(held_in)
     return [word.astype(U32) for word in (c0, c1, c2, c3)]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
-from .._compat import scan_counts
+from .._compat import high_level_body, scan_counts
 from .._source import UNKNOWN, Source, user_line
 
 CONTROL_FLOW = ("cond", "while", "scan")
@@ -117,6 +117,8 @@ class Node:
     @functools.cached_property
     def callee(self) -> Frame | None:
         """The program, if this node only calls one. `callee_inputs` picks its arguments."""
+        if self.name == "call_hi_primitive":
+            return Frame(high_level_body(self.eqn), self, self.eqn.invars, stands_in=True)
         if self.name in _CALLS:
             program = self.params.get(_CALLS[self.name]) or next(iter(jaxprs_in_params(self.params)))
         elif self.name == "cond" and self.params.get("branches_platforms"):

@@ -12,7 +12,7 @@ from jax import Array, lax
 from .._chips.device import Device
 from .._chips.files import get_soc, list_socs
 from .._chips.soc import Soc
-from .._dtypes import F32, F64, I32, U32, U64, Spec
+from .._dtypes import F32, F64, I32, U64, Spec
 from .._errors import LimitError, UnmodelledOpError
 from .._numerics import elementary
 from .._numerics.philox import philox
@@ -130,9 +130,10 @@ def _strided(key: Array, first: Array, size: int, width: int, form: str) -> Arra
     """Element `i` takes lane `row % 4` of its thread's block `row // 4`, where `row, thread = divmod(i, width)`."""
     if form == "unit":
         # Philox is so cheap that a block for each element beats storing the blocks and transposing them.
-        element = lax.iota(U32, size)
-        row, thread = lax.div(element, np.uint32(width)), lax.rem(element, np.uint32(width))
-        words = _words(key, first + (row >> 2).astype(U64), thread.astype(U64))
+        # The division is a product: JAX 0.12 takes time in proportion to `size` to compile one by a constant.
+        element, shift = lax.iota(U64, size), 30 + width.bit_length()
+        row = element * np.uint64(cdiv(1 << shift, width)) >> shift  # Exact, as a piece has at most 2**30 elements.
+        words = _words(key, first + (row >> 2), element - row * np.uint64(width))
         odd, upper = (jnp.broadcast_to(row & bit != 0, words[0].shape) for bit in (1, 2))
         return _unit(choose(upper, choose(odd, words[3], words[2]), choose(odd, words[1], words[0])))
 
