@@ -1,14 +1,19 @@
 """`jnpu.compare`: how far apart two results are, in bits and in value."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from ._dtypes import Spec, is_float
 from ._errors import ArgumentError
+
+if TYPE_CHECKING:
+    import chex
 
 _CHUNK = 2**18  # Keeps the float64 temporaries in cache.
 
@@ -34,7 +39,7 @@ class Comparison:
     first_path: str | None
     first_index: tuple[int, ...] | None
     _products: tuple[float, float, float]
-    leaves: dict[str, "Comparison"] = dataclasses.field(default_factory=dict)
+    leaves: dict[str, Comparison] = dataclasses.field(default_factory=dict)
 
     @property
     def equal(self) -> bool:
@@ -135,7 +140,7 @@ def _compare_leaf(x: Any, y: Any, path: str) -> Comparison:
     )
 
 
-def compare(x: Any, y: Any) -> Comparison:
+def compare(x: chex.ArrayTree, y: chex.ArrayTree) -> Comparison:
     """Compares two arrays, or two pytrees of the same structure, bit for bit.
 
     Equal bits on one input do not show that two orders are the same: a reordered bfloat16 matmul

@@ -1,10 +1,16 @@
 """Finds the user's own line in a traceback."""
 
+import contextlib
 import functools
 import os
 import sys
 import sysconfig
+from collections.abc import Iterator
 from typing import Any
+
+from jax.extend import source_info_util
+
+from ._errors import Error
 
 _LIBRARIES = ("jax", "jaxlib", "jnpu", "chex", "flax", "equinox", "optax", "haiku", "einops", "torch", "torchax")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
@@ -59,3 +65,15 @@ def user_line(traceback: Any) -> Source:
                 _cell_name(code.co_filename) or code.co_filename, traceback.code_addr2line(code, offset), code.co_name
             )
     return UNKNOWN
+
+
+@contextlib.contextmanager
+def located() -> Iterator[None]:
+    """Adds the user's line to a jnpu error that passes through."""
+    try:
+        yield
+    except Error as error:
+        source = user_line(source_info_util.current().traceback)
+        if source != UNKNOWN and "\n  at " not in str(error):
+            error.args = (f"{error}\n  at {source}",)
+        raise

@@ -1,10 +1,12 @@
 """`jnpu.sweep`: many runs of one function on several devices, as compiled batches."""
 
+from __future__ import annotations
+
 import dataclasses
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -17,7 +19,10 @@ from ._errors import ArgumentError, whole_number
 from ._numerics.philox import derive_key
 from ._order.order import cdiv
 from ._walk.trace import as_jit_takes_it, split, split_call, trace
-from .ops._primitive import run_key
+from .ops._call import run_key
+
+if TYPE_CHECKING:
+    import chex
 
 MAX_RUNS = 10_000_000
 _CHUNK_BYTES, _CHUNK_RUNS = 2**28, 512
@@ -94,7 +99,7 @@ def sweep(
     *args: Any,
     devices: Iterable[Device],
     runs: int = 1,
-    key: Any = 0,
+    key: chex.PRNGKey | int = 0,
     progress: bool | None = None,
     **options: Any,
 ) -> Sweep:

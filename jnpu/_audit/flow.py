@@ -11,9 +11,10 @@ from jax.extend.core import Var
 from .._dtypes import Spec
 from .._emulate.policy import Policy
 from .._routes import Placement
+from .._source import located
 from .._walk.frames import Frame, Node
 from .._walk.indices import index_parts
-from ..ops._primitive import Op, located
+from ..ops._primitive import Op
 from . import lanes
 from .judge import Scope, assumptions, judge
 from .lanes import Lane

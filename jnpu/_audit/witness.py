@@ -12,7 +12,8 @@ from .. import ops
 from .._compare import Comparison, compare
 from .._dtypes import BF16, F32, Spec, is_float
 from .._errors import LimitError
-from ..ops._primitive import Launch, run_key
+from ..ops._call import run_key
+from ..ops._primitive import Launch
 from .lanes import Lane
 from .orders import Disagreement, Use
 

@@ -14,8 +14,9 @@ from .._errors import DtypeError
 from .._numerics.philox import derive_key
 from .._numerics.rounding import bits, from_bits
 from .._order.hints import read_slice
+from .._source import located
 from .._walk.frames import Frame, Node
-from ..ops._primitive import Op, located, missing_key
+from ..ops._primitive import Op, missing_key
 from .exact import exact_route, has_floats
 from .policy import Policy, Settings
 

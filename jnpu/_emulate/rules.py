@@ -17,11 +17,11 @@ from .._errors import UnmodelledOpError
 from .._numerics.elementwise import FUNCTIONS
 from .._order.windows import Window, patches
 from .._plan.promotion import promote
+from ..ops._call import with_rank
 from ..ops._collectives import sum_ranks
 from ..ops._conv import convolve
 from ..ops._elementwise import cast, compute
 from ..ops._matmul import matmul_p
-from ..ops._primitive import with_rank
 from ..ops._reduce import reduce, scan
 from ..ops._scatter import scatter_rows
 from .scatters import SCATTER_RULES

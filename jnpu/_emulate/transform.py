@@ -1,10 +1,12 @@
 """`jnpu.emulate`."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import jax
 from jax import Array, lax
@@ -13,12 +15,16 @@ from jax.custom_derivatives import SymbolicZero
 from .._chips.device import Device
 from .._dtypes import as_operand, is_inexact
 from .._errors import ArgumentError
+from .._source import located
 from .._walk.frames import Frame, Node
 from .._walk.trace import Skeleton, as_jit_takes_it, split_call, trace
-from ..ops._primitive import located, run_key
+from ..ops._call import run_key
 from .interpreter import Interpreter, logger
 from .policy import Settings
 from .site import Rule
+
+if TYPE_CHECKING:
+    import chex
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -110,7 +116,7 @@ def _compiled(call: Skeleton, settings: Settings, logging_on: bool, owner: objec
 def emulate(
     fn: Callable[P, T],
     device: Device,
-    key: Any = None,
+    key: chex.PRNGKey | int | None = None,
     levels: Mapping[str, int] | None = None,
     host: Iterable[Any] = (),
     rules: Mapping[Any, Rule] | None = None,

@@ -1,7 +1,9 @@
 """add, sub, mul and div with each chip's promotion and scalar rules, and the RealDiv operator."""
 
+from __future__ import annotations
+
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +18,14 @@ from .._numerics.rounding import Mode
 from .._plan.arithmetic import Recipe, div_recipe, linear_recipe, real_div_recipe
 from .._plan.plan import Plan, Signature
 from .._plan.promotion import Operand, describe, promote
+from .._source import located
+from ._call import with_rank
 from ._elementwise import cast, engine_mode
 from ._elementwise_grad import tangent_of
-from ._primitive import Launch, Op, broadcast, located, with_rank
+from ._primitive import Launch, Op, broadcast
+
+if TYPE_CHECKING:
+    import chex
 
 _MAX_RANK = 8
 
@@ -157,7 +164,7 @@ def _call(name: str, a: Any, b: Any, device: Device, entry: Any = None) -> Array
         return result
 
 
-def add(a: Any, b: Any, *, device: Device) -> Array:
+def add(a: chex.Numeric, b: chex.Numeric, *, device: Device) -> Array:
     """`a + b` with torch's promotion.
 
     Beside a 16-bit tensor, a scalar is first rounded to that dtype, except on the 950 family, which
@@ -167,17 +174,17 @@ def add(a: Any, b: Any, *, device: Device) -> Array:
     return _call("add", a, b, device)
 
 
-def sub(a: Any, b: Any, *, device: Device) -> Array:
+def sub(a: chex.Numeric, b: chex.Numeric, *, device: Device) -> Array:
     """`a - b`, with the rules of `add`."""
     return _call("sub", a, b, device)
 
 
-def mul(a: Any, b: Any, *, device: Device) -> Array:
+def mul(a: chex.Numeric, b: chex.Numeric, *, device: Device) -> Array:
     """`a * b` with torch's promotion. A scalar stays float32, except beside float16 on chips before the 950."""
     return _call("mul", a, b, device)
 
 
-def div(a: Any, b: Any, *, device: Device, rounding_mode: str | None = None) -> Array:
+def div(a: chex.Numeric, b: chex.Numeric, *, device: Device, rounding_mode: str | None = None) -> Array:
     """`torch.div` as the chip computes it. `rounding_mode` is None, "trunc" or "floor".
 
     The 950 family multiplies by the reciprocal of a float scalar, so float32 `5 / 3.0` differs from
@@ -188,7 +195,9 @@ def div(a: Any, b: Any, *, device: Device, rounding_mode: str | None = None) -> 
     return _call("div", a, b, device, rounding_mode)
 
 
-def real_div(a: Any, b: Any, *, device: Device, mode: int | None = None, is_scalar: bool | None = None) -> Array:
+def real_div(
+    a: chex.Numeric, b: chex.Numeric, *, device: Device, mode: int | None = None, is_scalar: bool | None = None
+) -> Array:
     """The low-level RealDiv operator, which casts nothing. Give `mode`, `is_scalar` or neither.
 
     The entry point picks only the output dtype: mode 1 does not truncate a float quotient.

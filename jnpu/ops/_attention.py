@@ -1,9 +1,11 @@
 """Fused attention: an online softmax over blocks of keys."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,11 +24,15 @@ from .._plan.matmul import uncut_stage
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.reductions import attention_stage, sum_stage
 from .._plan.routing import cube_format, route_op
+from ._call import launch_op, with_rank
 from ._elementwise import cast, compute, total
 from ._matmul import cube_load, matmul_p
-from ._primitive import Launch, Op, broadcast, launch_op, with_rank
+from ._primitive import Launch, Op, broadcast
 from ._reduce import finish, reduce, require_modelled
 from ._rowwise import softmax_p
+
+if TYPE_CHECKING:
+    import chex
 
 _QUERIES_AT_ONCE = 512  # Bounds the memory of the spans' partial results.
 
@@ -175,7 +181,14 @@ def _attention(launch: Launch, q: Array, k: Array, v: Array, mask: Array | None,
 
 
 def attention(
-    q: Any, k: Any, v: Any, *, device: Device, mask: Any = None, causal: bool = False, scale: float | None = None
+    q: chex.Array,
+    k: chex.Array,
+    v: chex.Array,
+    *,
+    device: Device,
+    mask: chex.Array | None = None,
+    causal: bool = False,
+    scale: float | None = None,
 ) -> Array:
     """`softmax(q @ k.T * scale + mask) @ v`, laid out as `[..., heads, tokens, size]`.
 

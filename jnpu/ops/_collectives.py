@@ -1,8 +1,10 @@
 """All-reduce and reduce-scatter, with all ranks held in one array."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,9 +18,13 @@ from .._order.order import Order
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.reductions import collective_stage
 from .._plan.routing import route_op
+from ._call import launch_op
 from ._elementwise import spread
-from ._primitive import Launch, Op, launch_op
+from ._primitive import Launch, Op
 from ._reduce import finish, require_modelled, rows_beside, unbroadcast
+
+if TYPE_CHECKING:
+    import chex
 
 
 def _check(device: Device, x: Spec, *, axis: int, **_: Any) -> Signature:
@@ -72,7 +78,7 @@ def sum_ranks(launch: Launch, x: Array, *, name: str) -> Array:
     return lax.reshape(total, (x.shape[0], x.shape[1] // x.shape[0], *x.shape[2:]) if scatters else x.shape[1:])
 
 
-def all_reduce(x: Any, *, device: Device, key: Any = None) -> Array:
+def all_reduce(x: chex.Array, *, device: Device, key: chex.PRNGKey | int | None = None) -> Array:
     """Sums over axis 0, which holds the ranks. Every addition rounds to the dtype of `x`.
 
     `device.hccl` picks the order. False: arrival order, drawn from `key`, on chips where it varies.
@@ -81,6 +87,6 @@ def all_reduce(x: Any, *, device: Device, key: Any = None) -> Array:
     return launch_op(sum_ranks, device, key, x, name="all_reduce")
 
 
-def reduce_scatter(x: Any, *, device: Device, key: Any = None) -> Array:
+def reduce_scatter(x: chex.Array, *, device: Device, key: chex.PRNGKey | int | None = None) -> Array:
     """`all_reduce` of `x[ranks, n, ...]`, dealt out as `[ranks, n / ranks, ...]`."""
     return launch_op(sum_ranks, device, key, x, name="reduce_scatter")

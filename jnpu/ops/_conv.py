@@ -1,9 +1,11 @@
 """Convolution, as a matmul over patches."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -19,10 +21,14 @@ from .._plan.matmul import conv_stage
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.promotion import promote
 from .._plan.routing import cube_format, route_op
+from ._call import launch_op
 from ._elementwise import cast, total
 from ._matmul import cube_load
-from ._primitive import Launch, Op, broadcast, launch_op
+from ._primitive import Launch, Op, broadcast
 from ._reduce import finish, require_modelled, unbroadcast
+
+if TYPE_CHECKING:
+    import chex
 
 Windows = tuple[Window, ...]
 Pair = int | tuple[int, int]
@@ -168,17 +174,17 @@ def _conv2d(
 
 
 def conv2d(
-    x: Any,
-    w: Any,
+    x: chex.Array,
+    w: chex.Array,
     *,
     device: Device,
-    bias: Any = None,
+    bias: chex.Array | None = None,
     stride: Pair = 1,
     padding: Pair | str = 0,
     dilation: Pair = 1,
     groups: int = 1,
     out_dtype: Any = None,
-    key: Any = None,
+    key: chex.PRNGKey | int | None = None,
 ) -> Array:
     """Convolves `x[N, C, H, W]` with `w[O, C / groups, kh, kw]`, as `torch.nn.functional.conv2d` does.
 

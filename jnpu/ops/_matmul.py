@@ -1,7 +1,9 @@
 """Matrix multiplication on the cube."""
 
+from __future__ import annotations
+
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,9 +19,13 @@ from .._plan.matmul import matmul_stage
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.promotion import promote
 from .._plan.routing import cube_format, route_op
+from ._call import launch_op, with_rank
 from ._elementwise import cast, total
-from ._primitive import Launch, Op, broadcast, launch_op, with_rank
+from ._primitive import Launch, Op, broadcast
 from ._reduce import finish, unbroadcast
+
+if TYPE_CHECKING:
+    import chex
 
 
 def cube_load(device: Device, form: str, dtype: np.dtype) -> Load:
@@ -118,7 +124,13 @@ def _matmul(launch: Launch, a: Array, b: Array, bias: Array | None, *, transpose
 
 
 def matmul(
-    a: Any, b: Any, *, device: Device, bias: Any = None, out_dtype: Any = None, transpose_b: bool = False
+    a: chex.Array,
+    b: chex.Array,
+    *,
+    device: Device,
+    bias: chex.Array | None = None,
+    out_dtype: Any = None,
+    transpose_b: bool = False,
 ) -> Array:
     """`a @ b + bias`, with NumPy's rules for vectors and for broadcasting.
 

@@ -1,9 +1,11 @@
 """Sum, mean and cumsum."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,8 +23,12 @@ from .._order.tree import Tree, replay
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.reductions import atomic_stage, cumsum_stage, sum_stage
 from .._plan.routing import route_op
+from ._call import checked_axis, launch_op
 from ._elementwise import cast, compute, engine_mode
-from ._primitive import Launch, Op, checked_axis, launch_op
+from ._primitive import Launch, Op
+
+if TYPE_CHECKING:
+    import chex
 
 Axes = int | Sequence[int] | None
 
@@ -141,14 +147,14 @@ def _sum(launch: Launch, x: Array, *, name: str, axis: Axes, keepdims: bool, out
 
 
 def sum(
-    x: Any,
+    x: chex.Array,
     axis: Axes = None,
     *,
     device: Device,
     keepdims: bool = False,
     out_dtype: Any = None,
     order: Order | Tree | None = None,
-    key: Any = None,
+    key: chex.PRNGKey | int | None = None,
 ) -> Array:
     """Sums in float32, one axis at a time and the last first, and rounds once to `out_dtype`.
 
@@ -162,7 +168,7 @@ def sum(
     return launch_op(_sum, device, key, x, name="sum", axis=axis, keepdims=keepdims, out_dtype=out_dtype, order=order)
 
 
-def mean(x: Any, axis: Axes = None, *, device: Device, keepdims: bool = False, out_dtype: Any = None) -> Array:
+def mean(x: chex.Array, axis: Axes = None, *, device: Device, keepdims: bool = False, out_dtype: Any = None) -> Array:
     """Multiplies the float32 `sum` by `float32(1 / count)`, and rounds to `out_dtype`."""
     return launch_op(_sum, device, None, x, name="mean", axis=axis, keepdims=keepdims, out_dtype=out_dtype, order=None)
 
@@ -203,7 +209,7 @@ def scan(launch: Launch, x: Array, *, axis: int, reverse: bool) -> Array:
     return cumsum_p(launch, x, axis=checked_axis(axis, x.ndim), reverse=reverse)
 
 
-def cumsum(x: Any, axis: int = -1, *, device: Device, reverse: bool = False) -> Array:
+def cumsum(x: chex.Array, axis: int = -1, *, device: Device, reverse: bool = False) -> Array:
     """Prefix sums in float32 by Sklansky's parallel scan, each rounded once to the dtype of `x`.
 
     Below level 3, a long row is scanned in slices when there are few rows. That level 3 stops this

@@ -1,8 +1,10 @@
 """Softmax and the norms: fused float32 kernels that keep a row on one core and round once."""
 
+from __future__ import annotations
+
 import functools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,9 +20,13 @@ from .._order.hints import materialize
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.reductions import norm_stage, softmax_stage
 from .._plan.routing import route_op
+from ._call import checked_axis, launch_op
 from ._elementwise import cast, compute, elementwise_p, total
-from ._primitive import Launch, Op, broadcast, checked_axis, launch_op
+from ._primitive import Launch, Op, broadcast
 from ._reduce import finish, reduce, require_modelled, rows_beside, scale_by_count
+
+if TYPE_CHECKING:
+    import chex
 
 
 def _check(device: Device, x: Spec, *parameters: Spec, name: str, **_: Any) -> Signature:
@@ -61,7 +67,7 @@ def _softmax(launch: Launch, x: Array, *, name: str, axis: int) -> Array:
     return softmax_p(launch, x, name=name, axis=checked_axis(axis, x.ndim))
 
 
-def softmax(x: Any, axis: int = -1, *, device: Device) -> Array:
+def softmax(x: chex.Array, axis: int = -1, *, device: Device) -> Array:
     """`exp(x - max) / sum`, with a true division. The sum is one fold, then pairs.
 
     Below level 3, rows of up to 16 terms switch to another order when there are few or very many.
@@ -69,7 +75,7 @@ def softmax(x: Any, axis: int = -1, *, device: Device) -> Array:
     return launch_op(_softmax, device, None, x, name="softmax", axis=axis)
 
 
-def log_softmax(x: Any, axis: int = -1, *, device: Device) -> Array:
+def log_softmax(x: chex.Array, axis: int = -1, *, device: Device) -> Array:
     """`(x - max) - log(sum)`, with the sum of `softmax`."""
     return launch_op(_softmax, device, None, x, name="log_softmax", axis=axis)
 
@@ -133,7 +139,14 @@ def _norm(launch: Launch, x: Array, gamma: Array | None, beta: Array | None, *, 
     return lax.reshape(result, x.shape)
 
 
-def rms_norm(x: Any, gamma: Any = None, *, device: Device, eps: float = 1e-6, key: Any = None) -> Array:
+def rms_norm(
+    x: chex.Array,
+    gamma: chex.Array | None = None,
+    *,
+    device: Device,
+    eps: float = 1e-6,
+    key: chex.PRNGKey | int | None = None,
+) -> Array:
     """`x * (1 / sqrt(mean(x * x) + eps)) * gamma` over the last axis. No level changes it.
 
     `key` is for the gradient of `gamma`, which races at level 0 on the 910B.
@@ -141,6 +154,8 @@ def rms_norm(x: Any, gamma: Any = None, *, device: Device, eps: float = 1e-6, ke
     return launch_op(_norm, device, key, x, gamma, None, name="rms_norm", eps=eps)
 
 
-def layer_norm(x: Any, gamma: Any = None, beta: Any = None, *, device: Device, eps: float = 1e-5) -> Array:
+def layer_norm(
+    x: chex.Array, gamma: chex.Array | None = None, beta: chex.Array | None = None, *, device: Device, eps: float = 1e-5
+) -> Array:
     """Subtracts the mean of the last axis, scales as `rms_norm` does, and adds `beta`."""
     return launch_op(_norm, device, None, x, gamma, beta, name="layer_norm", eps=eps)

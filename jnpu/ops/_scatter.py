@@ -1,7 +1,9 @@
 """index_add and scatter_add."""
 
+from __future__ import annotations
+
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +17,13 @@ from .._order.scatter import accumulate
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.reductions import atomic_stage
 from .._plan.routing import Route, route_op
-from ._primitive import Launch, Op, broadcast, checked_axis, launch_op, located
+from .._source import located
+from ._call import checked_axis, launch_op
+from ._primitive import Launch, Op, broadcast
 from ._reduce import finish, require_modelled, unbroadcast
+
+if TYPE_CHECKING:
+    import chex
 
 
 def _route(device: Device, x: Spec, along: tuple[int, int]) -> Route:
@@ -112,7 +119,15 @@ def _index_add(launch: Launch, x: Array, index: Array, updates: Array, *, axis: 
     return jnp.moveaxis(result.reshape(x.shape[axis], *rest), 0, axis)
 
 
-def index_add(x: Any, index: Any, updates: Any, *, device: Device, axis: int = 0, key: Any = None) -> Array:
+def index_add(
+    x: chex.Array,
+    index: chex.Array,
+    updates: chex.Array,
+    *,
+    device: Device,
+    axis: int = 0,
+    key: chex.PRNGKey | int | None = None,
+) -> Array:
     """Adds slice `i` of `updates` to slice `index[i]` of `x`. Every addition rounds to the dtype of `x`.
 
     At level 0 duplicates are added in an arrival order drawn from `key`; from level 1, in index
@@ -136,7 +151,15 @@ def _scatter_add(launch: Launch, x: Array, index: Array, updates: Array, *, axis
     return jnp.moveaxis(lax.reshape(result, result.shape[:-1]), -1, axis)
 
 
-def scatter_add(x: Any, index: Any, updates: Any, *, device: Device, axis: int = 0, key: Any = None) -> Array:
+def scatter_add(
+    x: chex.Array,
+    index: chex.Array,
+    updates: chex.Array,
+    *,
+    device: Device,
+    axis: int = 0,
+    key: chex.PRNGKey | int | None = None,
+) -> Array:
     """Adds single elements, as `torch.scatter_add` does: along axis 0, `x[index[i, j], j] += updates[i, j]`.
 
     It races at level 0 on the 950 but not on the 910B. Otherwise it behaves like `index_add`.

@@ -17,7 +17,7 @@ from .._dtypes import I32, U32, Spec, as_operand
 from .._errors import ArgumentError, EndlessLoopError, LimitError, whole_number
 from .._numerics.philox import derive_key, philox
 from .._walk.trace import Skeleton, as_jit_takes_it, split_call, trace
-from ..ops._primitive import run_key
+from ..ops._call import run_key
 from ._machine import Machine, State
 from ._program import Program
 

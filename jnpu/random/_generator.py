@@ -15,9 +15,11 @@ from jax import Array
 from .._chips.device import Device, checked_device
 from .._dtypes import F16, F32, U32
 from .._errors import ArgumentError
+from .._source import located
+from ..ops._call import with_rank
 from ..ops._elementwise import cast, compute
-from ..ops._primitive import Launch, broadcast, located, with_rank
-from . import _ops
+from ..ops._primitive import Launch, broadcast
+from . import _formulas, _ops
 from ._streams import strided_pieces
 from ._words import advanced, as_int, join, offset_words, uint32_pair
 
@@ -127,10 +129,10 @@ def _uniform(
     launch: Launch, path: str, seed: Array, position: Array, low: Array, high: Array, *, shape: Any, dtype: np.dtype
 ) -> tuple[Array, int]:
     if path == "composed":
-        x = _ops.linear_uniform(launch, seed, position, shape=shape, dtype=F16 if dtype == F16 else F32)
+        x = _formulas.linear_uniform(launch, seed, position, shape=shape, dtype=F16 if dtype == F16 else F32)
         span = compute(launch, "sub", high.reshape(()), low.reshape(()))
-        return cast(launch, _ops.scale_and_shift(launch, x, span, low), dtype), math.prod(shape)
-    op = _ops.strided_uniform if path == "aligned" else _ops.uniform_v3
+        return cast(launch, _formulas.scale_and_shift(launch, x, span, low), dtype), math.prod(shape)
+    op = _formulas.strided_uniform if path == "aligned" else _formulas.uniform_v3
     return op(launch, seed, position, low, high, shape=shape, dtype=dtype), math.prod(shape)
 
 
@@ -141,14 +143,14 @@ def _normal(
         return jnp.broadcast_to(parameter, shape) if parameter.ndim else parameter
 
     if path != "aligned":
-        z = _ops.linear_normal(launch, seed, position, shape=shape, dtype=dtype)
-        return _ops.scale_and_shift(launch, z, full(std), full(mean)), math.prod(shape)
+        z = _formulas.linear_normal(launch, seed, position, shape=shape, dtype=dtype)
+        return _formulas.scale_and_shift(launch, z, full(std), full(mean)), math.prod(shape)
     if mean is None or not (mean.ndim or std.ndim):
-        return _ops.strided_normal(launch, seed, position, mean, std, shape=shape, dtype=dtype), math.prod(shape)
+        return _formulas.strided_normal(launch, seed, position, mean, std, shape=shape, dtype=dtype), math.prod(shape)
     # StatelessNormal reads one mean and one deviation; arrays are applied by separate ops.
     drawn = mean.shape if mean.ndim and std.ndim else shape
     inner = jnp.zeros((), F32), jnp.ones((), F32) if std.ndim else std
-    values = with_rank(_ops.strided_normal(launch, seed, position, *inner, shape=drawn, dtype=dtype), len(shape))
+    values = with_rank(_formulas.strided_normal(launch, seed, position, *inner, shape=drawn, dtype=dtype), len(shape))
     if std.ndim:
         values = compute(launch, "mul", values, cast(launch, full(std), dtype))
     values = compute(launch, "add", values, cast(launch, jnp.broadcast_to(mean, shape), dtype))
