@@ -16,7 +16,7 @@ from .site import Rule, Site, merge_axes, other_axes
 
 
 class _Rows(NamedTuple):
-    """A scatter in the form `x[index[i], :] op= updates[i, :]`."""
+    """A scatter in the form `x[targets[i], :] op= updates[i, :]`."""
 
     x: Array
     targets: Array

@@ -253,7 +253,7 @@ def _sine_and_cosine(turns: Array, remainder: Array) -> tuple[Array, Array]:
 
 
 def sin_cos_within_a_turn(x: Array) -> tuple[Array, Array]:
-    """Sine and cosine for `0 <= x < 7`, where the reduction needs no table."""
+    """Sine and cosine for `0 <= x < 7`, where pi/2 in two parts is enough to reduce `x`."""
     turns = _nearest(x * (2 / math.pi))
     return _sine_and_cosine(turns, pin(x - times(turns, 1.5707963109016418)) - times(turns, 1.5893254773528196e-08))
 
