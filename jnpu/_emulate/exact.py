@@ -6,7 +6,7 @@ from .._plan.routing import Route, route_cast, route_op, route_real_div
 from .._walk.frames import Node
 
 # fmt: off
-POINTWISE = frozenset({
+EXACT = frozenset({
     "abs", "neg", "sign", "floor", "ceil", "round", "rem", "nextafter", "reduce_precision", "is_finite",
     "max", "min", "clamp", "select_n", "eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to",
     "and", "or", "xor", "not", "shift_left", "shift_right_logical", "shift_right_arithmetic", "clz",
@@ -15,8 +15,6 @@ POINTWISE = frozenset({
     "optimization_barrier", "xla_metadata_value", "stage", "tie", "pvary",
     "random_seed", "random_wrap", "random_unwrap", "random_fold_in", "random_clone",
     "threefry2x32", "threefry4x32", "philox2x32", "philox4x32",
-})
-EXACT = POINTWISE | {
     "broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "concatenate", "split", "stack", "unstack",
     "tile", "pad", "slice", "dynamic_slice", "dynamic_update_slice", "gather", "scatter-min", "scatter-max",
     "iota", "empty", "empty2", "sort", "top_k", "argmax", "argmin", "cummax", "cummin",
@@ -24,7 +22,7 @@ EXACT = POINTWISE | {
     "reduce_window_max", "reduce_window_min", "select_and_gather_add",
     "all_gather", "all_gather_invariant", "all_to_all", "ppermute", "pmax", "pmin", "axis_index",
     "random_bits", "random_split", "debug_callback", "debug_print", "dim_as_value", "platform_index",
-}
+})
 # fmt: on
 ROUNDS_IF_COMPLEX = ("abs", "sign")
 

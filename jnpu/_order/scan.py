@@ -6,6 +6,7 @@ from jax import Array, lax
 from .._numerics.rounding import round_sum
 from .execute import add, pad_axis, split_axis
 from .hints import materialize
+from .order import cdiv
 
 _RADIX = 8
 
@@ -15,7 +16,7 @@ def _sklansky(x: Array) -> Array:
     count, done = x.shape[-1], 1
     while done < count:
         # Several doublings in one pass over memory. `totals` follows the last element of each block.
-        radix = min(_RADIX, -(-count // done))
+        radix = min(_RADIX, cdiv(count, done))
         blocks = split_axis(split_axis(x, -1, done), -2, radix)
         totals = list(lax.unstack(blocks[..., -1], blocks.ndim - 2))
         position = lax.broadcasted_iota(jnp.int32, blocks.shape, blocks.ndim - 2)

@@ -22,7 +22,7 @@ from .._plan.plan import Plan, Signature, Stage
 from .._plan.promotion import promote
 from .._plan.routing import cube_format, route_op
 from ._call import launch_op
-from ._elementwise import cast, total
+from ._elementwise import cast, product_rule
 from ._matmul import cube_load
 from ._primitive import Launch, Op, broadcast
 from ._reduce import finish, require_modelled, unbroadcast
@@ -71,14 +71,7 @@ def _mixes(*specs: Spec, windows: Windows, **_: Any) -> list[tuple[int, ...]]:
 
 # x[..., groups, N, *space, C], w[..., groups, *window, C, O], and maybe a bias.
 conv_p = Op("conv", check=_check, kernel=_kernel, stages=_stages, mixes=_mixes, may_race=True)
-
-
-@conv_p.define_jvp
-def _jvp(launch: Launch, result: Array, operands: Any, tangents: Any, **options: Any) -> Array:
-    (x, w), (dx, dw) = operands[:2], tangents[:2]
-    left = None if dx is None else conv_p(launch, dx, w, **options)
-    right = None if dw is None else conv_p(launch, x, dw, **options)
-    return total(launch, result, left, right, *tangents[2:])
+conv_p.define_jvp(product_rule(conv_p))
 
 
 @conv_p.define_transpose

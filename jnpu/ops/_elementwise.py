@@ -1,6 +1,7 @@
 """The primitive for one elementwise kernel, and helpers for the rules that are written in it."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -76,3 +77,15 @@ def total(launch: Launch, like: Array, *tangents: Array | None) -> Array:
     """The sum of the tangents that are not None, with the shape and dtype of `like`."""
     terms = [cast(launch, t, like.dtype) for t in tangents if t is not None]
     return spread(launch, functools.reduce(functools.partial(compute, launch, "add"), terms), like.shape)
+
+
+def product_rule(op: Op) -> Callable[..., Array]:
+    """The JVP of an op that multiplies its first two operands and adds the rest."""
+
+    def jvp(launch: Launch, result: Array, operands: Any, tangents: Any, **options: Any) -> Array:
+        (a, b), (da, db) = operands[:2], tangents[:2]
+        left = None if da is None else op(launch, da, b, **options)
+        right = None if db is None else op(launch, a, db, **options)
+        return total(launch, result, left, right, *tangents[2:])
+
+    return jvp

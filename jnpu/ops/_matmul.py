@@ -20,7 +20,7 @@ from .._plan.plan import Plan, Signature, Stage
 from .._plan.promotion import promote
 from .._plan.routing import cube_format, route_op
 from ._call import launch_op, with_rank
-from ._elementwise import cast, total
+from ._elementwise import cast, product_rule
 from ._primitive import Launch, Op, broadcast
 from ._reduce import finish, unbroadcast
 
@@ -83,14 +83,7 @@ def _mixes(*specs: Spec, transposed: bool, **_: Any) -> list[tuple[int, ...]]:
 
 
 matmul_p = Op("matmul", check=_check, kernel=_kernel, stages=_stages, mixes=_mixes)
-
-
-@matmul_p.define_jvp
-def _jvp(launch: Launch, result: Array, operands: Any, tangents: Any, **options: Any) -> Array:
-    (a, b), (da, db) = operands[:2], tangents[:2]
-    left = None if da is None else matmul_p(launch, da, b, **options)
-    right = None if db is None else matmul_p(launch, a, db, **options)
-    return total(launch, result, left, right, *tangents[2:])
+matmul_p.define_jvp(product_rule(matmul_p))
 
 
 @matmul_p.define_transpose
