@@ -40,13 +40,19 @@ def fastest(*thunks: Thunk, budget: float = 1.0) -> list[float]:
         seconds(thunk)
     best, deadline, turns = [np.inf] * len(thunks), time.perf_counter() + budget, 0
     while turns < 2 or time.perf_counter() < deadline:
-        best, turns = [min(b, seconds(thunk), seconds(thunk)) for b, thunk in zip(best, thunks)], turns + 1
+        best, turns = (
+            [min(b, seconds(thunk), seconds(thunk)) for b, thunk in zip(best, thunks)],
+            turns + 1,
+        )
     return best
 
 
 def report(name: str, ours: Thunk, plain: Thunk, budget: float = 1.0) -> None:
     a, b = fastest(ours, plain, budget=budget)
-    print(f"{name:54} {a * 1e3:9.3f} ms {b * 1e3:9.3f} ms {a / b:7.2f}x time {b / a:6.2f}x speed", flush=True)
+    print(
+        f"{name:54} {a * 1e3:9.3f} ms {b * 1e3:9.3f} ms {a / b:7.2f}x time {b / a:6.2f}x speed",
+        flush=True,
+    )
 
 
 def jitted(fn: Callable[..., Any], *args: Any) -> Thunk:
@@ -59,27 +65,67 @@ def normal(*shape: int, dtype: Any = "float32") -> jax.Array:
 
 def matmul() -> None:
     cube, rows = (1024, 1024, 1024), []
-    rows += [(cube, "float16", A2, False), (cube, "bfloat16", A2, False), (cube, "bfloat16", A2, True)]
-    rows += [(cube, "float32", device, False) for device in (A2, A5, Device("ascend950", hf32=True))]
+    rows += [
+        (cube, "float16", A2, False),
+        (cube, "bfloat16", A2, False),
+        (cube, "bfloat16", A2, True),
+    ]
+    rows += [
+        (cube, "float32", device, False) for device in (A2, A5, Device("ascend950", hf32=True))
+    ]
     rows += [((1024, 4096, 1024), "bfloat16", A2.at_level(level), False) for level in range(4)]
     rows += [((256, 9216, 512), "bfloat16", device, False) for device in (A2, A5)]
-    rows += [((2560, 4096, 1024), "bfloat16", A5, False), ((1000, 777, 1531), "bfloat16", A2, False)]
+    rows += [
+        ((2560, 4096, 1024), "bfloat16", A5, False),
+        ((1000, 777, 1531), "bfloat16", A2, False),
+    ]
     for shape in ((1, 4096, 4096), (8, 11008, 4096)):
-        rows += [(shape, "bfloat16", A2, False), (shape, "bfloat16", A2, True), (shape, "float16", A5, False)]
+        rows += [
+            (shape, "bfloat16", A2, False),
+            (shape, "bfloat16", A2, True),
+            (shape, "float16", A5, False),
+        ]
     for (m, k, n), dtype, device, transposed in rows:
         op = functools.partial(ops.matmul, device=device, transpose_b=transposed)
-        operands = normal(m, k, dtype=dtype), normal(*((n, k) if transposed else (k, n)), dtype=dtype)
+        operands = (
+            normal(m, k, dtype=dtype),
+            normal(*((n, k) if transposed else (k, n)), dtype=dtype),
+        )
         stage = jnpu.plan(op, *operands).stages[0]
-        kind = " tail" if stage.tail else " rotated" if not stage.uniform else " split" if stage.order.span else ""
+        kind = (
+            " tail"
+            if stage.tail
+            else " rotated"
+            if not stage.uniform
+            else " split"
+            if stage.order.span
+            else ""
+        )
         name = f"{m}x{k}x{n} {'hf32' if device.hf32 else dtype} {device.soc.family[6:]} L{device.level}{kind}"
-        report(name + " transposed" * transposed, jitted(op, *operands), jitted(jnp.dot, normal(m, k), normal(k, n)))
+        report(
+            name + " transposed" * transposed,
+            jitted(op, *operands),
+            jitted(jnp.dot, normal(m, k), normal(k, n)),
+        )
 
 
 def rows() -> None:
     x = normal(2048, 4096)
-    report("sum [2048,4096]", jitted(lambda x: ops.sum(x, -1, device=A2), x), jitted(lambda x: x.sum(-1), x))
-    report("softmax [2048,4096]", jitted(lambda x: ops.softmax(x, device=A2), x), jitted(jax.nn.softmax, x))
-    report("emulated softmax [2048,4096]", jitted(jnpu.emulate(jax.nn.softmax, A2), x), jitted(jax.nn.softmax, x))
+    report(
+        "sum [2048,4096]",
+        jitted(lambda x: ops.sum(x, -1, device=A2), x),
+        jitted(lambda x: x.sum(-1), x),
+    )
+    report(
+        "softmax [2048,4096]",
+        jitted(lambda x: ops.softmax(x, device=A2), x),
+        jitted(jax.nn.softmax, x),
+    )
+    report(
+        "emulated softmax [2048,4096]",
+        jitted(jnpu.emulate(jax.nn.softmax, A2), x),
+        jitted(jax.nn.softmax, x),
+    )
     a, b = normal(2**22), normal(2**22) + 3
     for device in (A2, A5):
         report(
@@ -100,7 +146,11 @@ def random() -> None:
         ours = functools.partial(getattr(jnpu.random, name), n, device=A5)
         if name == "stateless_uniform":
             scaled = functools.partial(plain, shape=(n,), minval=-1.7, maxval=3.3)
-            report(f"{name} 2^22, on [-1.7, 3.3)", jitted(ours, words, words, -1.7, 3.3), jitted(scaled, key))
+            report(
+                f"{name} 2^22, on [-1.7, 3.3)",
+                jitted(ours, words, words, -1.7, 3.3),
+                jitted(scaled, key),
+            )
         report(
             f"{name} 2^22",
             jitted(ours, words, np.zeros(4, "uint32") if "v2" in name else words),
@@ -126,7 +176,12 @@ def model() -> None:
     ):
         thunks, compiling = [], []
         for (fn, dtype), own in zip(sides, weights):
-            args = (own, jnp.ones((batch, tokens), int), llama.empty_cache(config, batch, 128, dtype), jnp.int32(0))
+            args = (
+                own,
+                jnp.ones((batch, tokens), int),
+                llama.empty_cache(config, batch, 128, dtype),
+                jnp.int32(0),
+            )
             thunks.append(jitted(fn, *args))
             compiling.append(functools.partial(compile_afresh, fn, args))
         report(name, *thunks)
@@ -135,11 +190,17 @@ def model() -> None:
 
 def sweep() -> None:
     gradient = jax.grad(lambda table, tokens, weights: (table[tokens] * weights).sum())
-    args, device, runs = (normal(8, 32), jnp.arange(512) % 8, normal(512, 32)), Device("ascend910b"), 50_000
+    args, device, runs = (
+        (normal(8, 32), jnp.arange(512) % 8, normal(512, 32)),
+        Device("ascend910b"),
+        50_000,
+    )
     one = jax.jit(lambda key, *args: jnpu.emulate(gradient, device, key)(*args))
     keys = list(np.asarray(jax.random.key_data(jax.random.split(jax.random.key(0), 2000))))
     (looped,) = fastest(lambda: [np.asarray(one(key, *args)) for key in keys])
-    swept = seconds(lambda: jnpu.sweep(gradient, *args, devices=[device], runs=runs, progress=False))
+    swept = seconds(
+        lambda: jnpu.sweep(gradient, *args, devices=[device], runs=runs, progress=False)
+    )
     print(
         f"sweep: {runs / swept:,.0f} runs/s with compilation; "
         f"a Python loop over jit: {len(keys) / looped:,.0f} runs/s without"
@@ -156,7 +217,9 @@ def races() -> None:
         return *lax.cond(going, update, lambda *same: same, *state[:2]), going
 
     def loop() -> jax.Array:
-        return lax.while_loop(lambda s: (s[0] < 10) & s[2], body, (np.int16(0), np.int32(0), True))[1]
+        return lax.while_loop(lambda s: (s[0] < 10) & s[2], body, (np.int16(0), np.int32(0), True))[
+            1
+        ]
 
     (elapsed,) = fastest(lambda: jnpu.races.sample(loop, runs=100_000).results)
     print(f"races: {100_000 / elapsed:,.0f} schedules/s")
@@ -168,7 +231,10 @@ def ways() -> None:
 
     def cases(n: int) -> dict[str, tuple[Any, Any, list[jax.Array]]]:
         x, w, index = normal(n, 1100), normal(1100, 700, dtype="bfloat16"), jnp.arange(n) % 5
-        q, image = normal(3, n, 40, dtype="bfloat16"), normal(1 + n // 50, 12, 23, 23, dtype="bfloat16")
+        q, image = (
+            normal(3, n, 40, dtype="bfloat16"),
+            normal(1 + n // 50, 12, 23, 23, dtype="bfloat16"),
+        )
         cache, kernel = normal(3, 700, 40, dtype="bfloat16"), normal(20, 12, 3, 3, dtype="bfloat16")
         return {
             "matmul": (ops.matmul, jnp.matmul, [x.astype(w.dtype), w]),
@@ -177,7 +243,11 @@ def ways() -> None:
             "cumsum": (ops.cumsum, lambda x: x.cumsum(1), [x]),
             "log_softmax": (ops.log_softmax, jax.nn.log_softmax, [x]),
             "layer_norm": (ops.layer_norm, jax.nn.standardize, [x]),
-            "attention": (ops.attention, lambda q, k, v: jax.nn.softmax(q @ k.mT / 40**0.5) @ v, [q, cache, cache]),
+            "attention": (
+                ops.attention,
+                lambda q, k, v: jax.nn.softmax(q @ k.mT / 40**0.5) @ v,
+                [q, cache, cache],
+            ),
             "conv2d": (ops.conv2d, lambda x, w: lax.conv(x, w, (1, 1), "VALID"), [image, kernel]),
             "index_add": (
                 lambda x, device: ops.index_add(x[:5], index, x, device=device),
@@ -198,16 +268,23 @@ def ways() -> None:
     def mapped(fn: Any) -> Any:
         return lambda x, *rest: jax.vmap(lambda x: fn(x, *rest))(jnp.stack([x, -x]))
 
-    print(f"{'time over plain float32 JAX':28}{'eager':>8}{'jit':>8}{'vmap':>8}{'grad':>8}{'emulate':>8}{'jit ms':>10}")
+    print(
+        f"{'time over plain float32 JAX':28}{'eager':>8}{'jit':>8}{'vmap':>8}{'grad':>8}{'emulate':>8}{'jit ms':>10}"
+    )
     for n in (5, 370, 3700):
         for name, (op, plain, args) in cases(n).items():
             ours, wide = functools.partial(op, device=A2), [x.astype(jnp.float32) for x in args]
             pairs = [(functools.partial(ours, *args), functools.partial(plain, *wide))]
-            pairs += [(jitted(way(ours), *args), jitted(way(plain), *wide)) for way in (lambda fn: fn, mapped, summed)]
+            pairs += [
+                (jitted(way(ours), *args), jitted(way(plain), *wide))
+                for way in (lambda fn: fn, mapped, summed)
+            ]
             pairs += [(functools.partial(jnpu.emulate(plain, A2), *args), pairs[1][1])]
             times = [fastest(*pair, budget=0.15) for pair in pairs]
             print(
-                f"{name:14}{n:5} rows    " + "".join(f"{a / b:8.1f}" for a, b in times) + f"{times[1][0] * 1e3:10.3f}",
+                f"{name:14}{n:5} rows    "
+                + "".join(f"{a / b:8.1f}" for a, b in times)
+                + f"{times[1][0] * 1e3:10.3f}",
                 flush=True,
             )
 
@@ -220,11 +297,15 @@ def startup() -> None:
     print(f"jnpu demo: {seconds(lambda: subprocess.check_output(demo)):.1f} s")
 
 
-GROUPS = {group.__name__: group for group in (matmul, rows, random, model, sweep, races, ways, startup)}
+GROUPS = {
+    group.__name__: group for group in (matmul, rows, random, model, sweep, races, ways, startup)
+}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(GROUPS):
         sys.exit(f"Unknown group {unknown.pop()!r}. Choose from {', '.join(GROUPS)}.")
-    print(f"JAX {jax.__version__} on {jax.default_backend()}; the columns are jnpu, plain JAX and their ratio")
+    print(
+        f"JAX {jax.__version__} on {jax.default_backend()}; the columns are jnpu, plain JAX and their ratio"
+    )
     for group in sys.argv[1:] or GROUPS:
         GROUPS[group]()

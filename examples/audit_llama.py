@@ -21,10 +21,20 @@ def audit(soc: str, layers: int = 80) -> jnpu.Report:
         return llama.forward(config, weights, tokens, unroll=True)[0]
 
     tokens = jax.ShapeDtypeStruct((4, 16), "int32")
-    return jnpu.audit(model, llama.weight_shapes(config), tokens, device=jnpu.Device(soc, level=1), in_axes=(None, 0))
+    return jnpu.audit(
+        model,
+        llama.weight_shapes(config),
+        tokens,
+        device=jnpu.Device(soc, level=1),
+        in_axes=(None, 0),
+    )
 
 
 if __name__ == "__main__":
     for soc in ("ascend910b", "ascend950"):
         start = time.perf_counter()
-        print(audit(soc, *map(int, sys.argv[1:])), f"Audited in {time.perf_counter() - start:.1f} s.\n", sep="\n\n")
+        print(
+            audit(soc, *map(int, sys.argv[1:])),
+            f"Audited in {time.perf_counter() - start:.1f} s.\n",
+            sep="\n\n",
+        )

@@ -14,7 +14,11 @@ import jnpu
 
 def audit() -> jnpu.Report:
     config = LlamaConfig(
-        hidden_size=4096, intermediate_size=14336, num_hidden_layers=2, num_key_value_heads=8, vocab_size=128256
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_hidden_layers=2,
+        num_key_value_heads=8,
+        vocab_size=128256,
     )
     with torch.device("meta"):
         model = LlamaForCausalLM(config).to(torch.bfloat16).eval()

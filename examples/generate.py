@@ -19,7 +19,12 @@ PROMPT = "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistan
 
 
 def greedy(
-    device: jnpu.Device, config: llama.Config, weights: Any, prompts: np.ndarray, steps: int, slots: int
+    device: jnpu.Device,
+    config: llama.Config,
+    weights: Any,
+    prompts: np.ndarray,
+    steps: int,
+    slots: int,
 ) -> np.ndarray:
     """The log-probabilities `[batch, steps, vocabulary]` from which each new token is picked."""
     model, cache = (
@@ -38,7 +43,11 @@ def variations(
     device: jnpu.Device, config: llama.Config, weights: Any, prompt: np.ndarray, steps: int
 ) -> dict[str, np.ndarray]:
     """One prompt's log-probabilities, computed in four ways."""
-    model, rng, slots = jnpu.emulate(llama.forward, device), np.random.default_rng(0), len(prompt) + steps
+    model, rng, slots = (
+        jnpu.emulate(llama.forward, device),
+        np.random.default_rng(0),
+        len(prompt) + steps,
+    )
     alone = greedy(device, config, weights, prompt[None], steps, slots)[0]
     batch, row = rng.integers(config.vocabulary, size=(8, len(prompt))), rng.integers(1, 8)
     batch[row] = prompt
@@ -46,7 +55,9 @@ def variations(
     return {
         "alone": alone,
         "among 7 neighbours": greedy(device, config, weights, batch, steps, slots)[row],
-        "with spare cache slots": greedy(device, config, weights, prompt[None], steps, slots + 300)[0],
+        "with spare cache slots": greedy(device, config, weights, prompt[None], steps, slots + 300)[
+            0
+        ],
         "as one prefill": np.asarray(model(config, weights, whole[None])[0])[0, -steps:],
     }
 
@@ -60,7 +71,10 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=24)
     options = parser.parse_args()
     folder = llama.locate(options.model)
-    (config, weights), tokenizer = llama.load(folder), Tokenizer.from_file(str(folder / "tokenizer.json"))
+    (config, weights), tokenizer = (
+        llama.load(folder),
+        Tokenizer.from_file(str(folder / "tokenizer.json")),
+    )
     prompt = np.array(tokenizer.encode(PROMPT).ids)
     for device in (jnpu.Device(soc, level) for soc in options.soc for level in (1, 3)):
         results = variations(device, config, weights, prompt, options.tokens)
@@ -68,10 +82,15 @@ def main() -> None:
         print(f"{device}: {tokenizer.decode(alone.argmax(-1).tolist())!r}")
         for name, other in results.items():
             changed = np.flatnonzero(alone.argmax(-1) != other.argmax(-1))
-            comparable = changed[0] + 1 if len(changed) else None  # Later steps continue another text.
+            comparable = (
+                changed[0] + 1 if len(changed) else None
+            )  # Later steps continue another text.
             result = jnpu.compare(alone[:comparable], other[:comparable])
             tokens = f"token {changed[0]} is the first to change" if len(changed) else "same tokens"
-            print(f"  {name}: " + ("equal bits" if result else f"largest gap {result.max_abs:.2g}, {tokens}"))
+            print(
+                f"  {name}: "
+                + ("equal bits" if result else f"largest gap {result.max_abs:.2g}, {tokens}")
+            )
 
 
 if __name__ == "__main__":

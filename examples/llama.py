@@ -52,7 +52,10 @@ def weight_shapes(config: Config, dtype: Any = jnp.bfloat16) -> Weights:
     layer |= {"attn_norm": (width,), "mlp_norm": (width,)}
     return {
         "embedding": jax.ShapeDtypeStruct((config.vocabulary, width), dtype),
-        "layers": {name: jax.ShapeDtypeStruct((config.layers, *shape), dtype) for name, shape in layer.items()},
+        "layers": {
+            name: jax.ShapeDtypeStruct((config.layers, *shape), dtype)
+            for name, shape in layer.items()
+        },
         "norm": jax.ShapeDtypeStruct((width,), dtype),
         "head": jax.ShapeDtypeStruct((width, config.vocabulary), dtype),
     }
@@ -73,13 +76,19 @@ def locate(name_or_folder: str) -> Path:
         return Path(name_or_folder)
     from huggingface_hub import hf_hub_download
 
-    files = [hf_hub_download(name_or_folder, name) for name in ("config.json", "tokenizer.json", "model.safetensors")]
+    files = [
+        hf_hub_download(name_or_folder, name)
+        for name in ("config.json", "tokenizer.json", "model.safetensors")
+    ]
     return Path(files[0]).parent
 
 
 def load(folder: Path, dtype: Any = jnp.bfloat16) -> tuple[Config, Weights]:
     """Reads a Hugging Face Llama checkpoint that is held in one safetensors file."""
-    settings, tensors = (json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors"))
+    settings, tensors = (
+        json.loads((folder / "config.json").read_text()),
+        load_file(folder / "model.safetensors"),
+    )
     fields = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
     config = Config(*(settings[name] for name in [*fields.split(), "rope_theta", "rms_norm_eps"]))
     embedding = tensors["model.embed_tokens.weight"]
@@ -87,14 +96,24 @@ def load(folder: Path, dtype: Any = jnp.bfloat16) -> tuple[Config, Weights]:
     def joined(layer: int, names: tuple[str, ...]) -> Array:
         return jnp.concatenate([tensors[f"model.layers.{layer}.{name}.weight"] for name in names]).T
 
-    layers = {ours: jnp.stack([joined(i, names) for i in range(config.layers)]) for ours, names in _NAMES.items()}
+    layers = {
+        ours: jnp.stack([joined(i, names) for i in range(config.layers)])
+        for ours, names in _NAMES.items()
+    }
     head = tensors.get("lm_head.weight", embedding).T
-    weights = {"embedding": embedding, "layers": layers, "norm": tensors["model.norm.weight"], "head": head}
+    weights = {
+        "embedding": embedding,
+        "layers": layers,
+        "norm": tensors["model.norm.weight"],
+        "head": head,
+    }
     return config, jax.tree.map(lambda x: x.astype(dtype), weights)
 
 
 def empty_cache(config: Config, batch: int, slots: int, dtype: Any = jnp.bfloat16) -> Cache:
-    frequencies = config.rope_theta ** (-jnp.arange(0, config.head_size, 2, jnp.float32) / config.head_size)
+    frequencies = config.rope_theta ** (
+        -jnp.arange(0, config.head_size, 2, jnp.float32) / config.head_size
+    )
     angles = jnp.tile(jnp.outer(jnp.arange(slots, dtype=jnp.float32), frequencies), 2)
     zeros = jnp.zeros((config.layers, batch, 2 * config.kv_heads, slots, config.head_size), dtype)
     return Cache(zeros, jnp.stack([jnp.cos(angles), jnp.sin(angles)]).astype(dtype))
@@ -102,18 +121,27 @@ def empty_cache(config: Config, batch: int, slots: int, dtype: Any = jnp.bfloat1
 
 def rms_norm(config: Config, x: Array, gamma: Array) -> Array:
     wide = x.astype(jnp.float32)
-    return (wide * lax.rsqrt((wide * wide).mean(-1, keepdims=True) + config.eps)).astype(x.dtype) * gamma[None, None]
+    return (wide * lax.rsqrt((wide * wide).mean(-1, keepdims=True) + config.eps)).astype(
+        x.dtype
+    ) * gamma[None, None]
 
 
-def layer(config: Config, weights: Weights, x: Array, stored: Array, start: Any, rotary: Array) -> tuple[Array, Array]:
+def layer(
+    config: Config, weights: Weights, x: Array, stored: Array, start: Any, rotary: Array
+) -> tuple[Array, Array]:
     batch, tokens, _ = x.shape
     with jax.named_scope("attn"):
         projected = rms_norm(config, x, weights["attn_norm"]) @ weights["qkv"]
         qk, v = jnp.split(
-            projected.reshape(batch, tokens, -1, config.head_size).swapaxes(1, 2), [config.heads + config.kv_heads], 1
+            projected.reshape(batch, tokens, -1, config.head_size).swapaxes(1, 2),
+            [config.heads + config.kv_heads],
+            1,
         )
         first, second = jnp.split(qk, 2, -1)
-        qk = qk * rotary[0, None, None] + jnp.concatenate([-second, first], -1) * rotary[1, None, None]
+        qk = (
+            qk * rotary[0, None, None]
+            + jnp.concatenate([-second, first], -1) * rotary[1, None, None]
+        )
         q, k = jnp.split(qk, [config.heads], 1)
         stored = lax.dynamic_update_slice_in_dim(stored, jnp.concatenate([k, v], 1), start, 2)
         keys, values = jnp.split(stored, 2, 1)
@@ -129,7 +157,12 @@ def layer(config: Config, weights: Weights, x: Array, stored: Array, start: Any,
 
 
 def forward(
-    config: Config, weights: Weights, tokens: Array, cache: Cache | None = None, start: Any = 0, unroll: bool = False
+    config: Config,
+    weights: Weights,
+    tokens: Array,
+    cache: Cache | None = None,
+    start: Any = 0,
+    unroll: bool = False,
 ) -> tuple[Array, Cache]:
     """Float32 log-probabilities after each of `tokens[batch, n]`, which take the positions from `start` on."""
     x = weights["embedding"][tokens]
@@ -151,5 +184,9 @@ def forward(
     else:
         x, stored = lax.scan(step, x, stacks)
     with jax.named_scope("head"):
-        logits = jnp.dot(rms_norm(config, x, weights["norm"]), weights["head"], preferred_element_type=jnp.float32)
+        logits = jnp.dot(
+            rms_norm(config, x, weights["norm"]),
+            weights["head"],
+            preferred_element_type=jnp.float32,
+        )
         return jax.nn.log_softmax(logits), Cache(stored, cache.rotary)

@@ -36,7 +36,10 @@ def main() -> None:
         return (row @ torch.ones(len(x), 16, device=options.device))[0, 0].cpu().numpy()
 
     for n in options.sizes:
-        row, ones = jax.ShapeDtypeStruct((1, n), "float32"), jax.ShapeDtypeStruct((n, 16), "float32")
+        row, ones = (
+            jax.ShapeDtypeStruct((1, n), "float32"),
+            jax.ShapeDtypeStruct((n, 16), "float32"),
+        )
         for box, plan in (
             (total, jnpu.plan(ops.sum, row, -1, device=device)),
             (product, jnpu.plan(ops.matmul, row, ones, device=device)),

@@ -30,14 +30,23 @@ def train(weights: Weights, tokens: jax.Array, labels: jax.Array) -> tuple[Weigh
 
 def main() -> None:
     rng = np.random.default_rng(0)
-    weights = {name: rng.normal(0, 0.3, shape) for name, shape in (("embedding", (50, 32)), ("output", (32, 2)))}
+    weights = {
+        name: rng.normal(0, 0.3, shape)
+        for name, shape in (("embedding", (50, 32)), ("output", (32, 2)))
+    }
     tokens = rng.integers(50, size=(200, 64, 8))
     labels = (tokens.mean(-1) > 24.5).astype(int)
     for level in (0, 1):
         for run in range(3):
-            trained, losses = jnpu.emulate(train, jnpu.Device("ascend910b", level), key=run)(weights, tokens, labels)
-            digest = hashlib.sha256(b"".join(np.asarray(w).tobytes() for w in trained.values())).hexdigest()
-            print(f"level {level}, run {run}: loss {losses[0]:.3f} -> {losses[-1]:.3f}, weights {digest[:16]}")
+            trained, losses = jnpu.emulate(train, jnpu.Device("ascend910b", level), key=run)(
+                weights, tokens, labels
+            )
+            digest = hashlib.sha256(
+                b"".join(np.asarray(w).tobytes() for w in trained.values())
+            ).hexdigest()
+            print(
+                f"level {level}, run {run}: loss {losses[0]:.3f} -> {losses[-1]:.3f}, weights {digest[:16]}"
+            )
 
 
 if __name__ == "__main__":

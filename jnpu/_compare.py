@@ -54,7 +54,11 @@ class Comparison:
     def cosine(self) -> float:
         cross, left, right = self._products
         return (
-            min(1.0, cross / math.sqrt(left) / math.sqrt(right)) if left and right else 1.0 if self.equal else math.nan
+            min(1.0, cross / math.sqrt(left) / math.sqrt(right))
+            if left and right
+            else 1.0
+            if self.equal
+            else math.nan
         )
 
     def __bool__(self) -> bool:
@@ -85,13 +89,20 @@ def ulps(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     sign = 1 << (8 * x.itemsize - 1)
     a, b = (_words(v).astype(np.uint64) for v in (x, y))
     size_a, size_b = a & (sign - 1), b & (sign - 1)
-    apart = np.where((a ^ b) & sign, size_a + size_b, np.maximum(size_a, size_b) - np.minimum(size_a, size_b))
-    return np.where(np.isnan(x) | np.isnan(y), np.where(np.isnan(x) == np.isnan(y), 0, np.inf), apart)
+    apart = np.where(
+        (a ^ b) & sign, size_a + size_b, np.maximum(size_a, size_b) - np.minimum(size_a, size_b)
+    )
+    return np.where(
+        np.isnan(x) | np.isnan(y), np.where(np.isnan(x) == np.isnan(y), 0, np.inf), apart
+    )
 
 
 def _merged(parts: list[Comparison], leaves: dict[str, Comparison]) -> Comparison:
     first = next((part for part in parts if part.count), None)
-    worst = (max((getattr(part, name) for part in parts), default=0.0) for name in ("max_ulps", "max_abs", "max_rel"))
+    worst = (
+        max((getattr(part, name) for part in parts), default=0.0)
+        for name in ("max_ulps", "max_abs", "max_rel")
+    )
     products: Any = tuple(math.fsum(part._products[i] for part in parts) for i in range(3))
     size, count = sum(part.size for part in parts), sum(part.count for part in parts)
     where = (None, None) if first is None else (first.first_path, first.first_index)
@@ -99,32 +110,55 @@ def _merged(parts: list[Comparison], leaves: dict[str, Comparison]) -> Compariso
 
 
 @np.errstate(all="ignore")
-def _compare_chunk(x: np.ndarray, y: np.ndarray, path: str, offset: int, shape: tuple[int, ...]) -> Comparison:
+def _compare_chunk(
+    x: np.ndarray, y: np.ndarray, path: str, offset: int, shape: tuple[int, ...]
+) -> Comparison:
     """`x` and `y` are [elements, parts]: a complex element has two parts."""
     differs = np.flatnonzero((_words(x) != _words(y)).any(1))
     a, b = x.astype(np.float64).ravel(), y.astype(np.float64).ravel()
     products = float(a @ b), float(a @ a), float(b @ b)
     if not all(map(math.isfinite, products)):
         finite = np.isfinite(a) & np.isfinite(b)
-        products = float(a[finite] @ b[finite]), float(a[finite] @ a[finite]), float(b[finite] @ b[finite])
+        products = (
+            float(a[finite] @ b[finite]),
+            float(a[finite] @ a[finite]),
+            float(b[finite] @ b[finite]),
+        )
     if not len(differs):
         return Comparison(len(x), 0, 0, 0.0, 0.0, None, None, products)
     apart = ulps(x[differs], y[differs])
     a, b = a.reshape(x.shape)[differs], b.reshape(x.shape)[differs]
-    gap = np.where(apart == 0, 0, np.nan_to_num(abs(a - b), nan=np.inf, posinf=np.inf)) if is_float(x.dtype) else apart
+    gap = (
+        np.where(apart == 0, 0, np.nan_to_num(abs(a - b), nan=np.inf, posinf=np.inf))
+        if is_float(x.dtype)
+        else apart
+    )
     relative = np.where(gap == 0, 0, np.nan_to_num(gap / np.maximum(abs(a), abs(b)), nan=np.inf))
     index = tuple(map(int, np.unravel_index(offset + differs[0], shape)))
     return Comparison(
-        len(x), len(differs), float(apart.max()), float(gap.max()), float(relative.max()), path, index, products
+        len(x),
+        len(differs),
+        float(apart.max()),
+        float(gap.max()),
+        float(relative.max()),
+        path,
+        index,
+        products,
     )
 
 
 def as_numbers(leaf: Any, path: str = "") -> np.ndarray:
     is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
-    array = array.astype(array.dtype.newbyteorder("="), copy=False) if not array.dtype.isnative else array
+    array = (
+        array.astype(array.dtype.newbyteorder("="), copy=False)
+        if not array.dtype.isnative
+        else array
+    )
     if array.real.itemsize > 8 or (array.dtype.kind not in "biufc" and not is_float(array.dtype)):
-        raise ArgumentError(f"Cannot compare {path or 'the input'}: {array.dtype} is not a number of up to 64 bits.")
+        raise ArgumentError(
+            f"Cannot compare {path or 'the input'}: {array.dtype} is not a number of up to 64 bits."
+        )
     return array
 
 
@@ -136,7 +170,11 @@ def _compare_leaf(x: Any, y: Any, path: str) -> Comparison:
         )
     a, b = (v.ravel().view(v.real.dtype).reshape(-1, 1 + (v.dtype.kind == "c")) for v in (x, y))
     return _merged(
-        [_compare_chunk(a[i : i + _CHUNK], b[i : i + _CHUNK], path, i, x.shape) for i in range(0, len(a), _CHUNK)], {}
+        [
+            _compare_chunk(a[i : i + _CHUNK], b[i : i + _CHUNK], path, i, x.shape)
+            for i in range(0, len(a), _CHUNK)
+        ],
+        {},
     )
 
 
@@ -146,15 +184,24 @@ def compare(x: chex.ArrayTree, y: chex.ArrayTree) -> Comparison:
     Equal bits on one input do not show that two orders are the same: a reordered bfloat16 matmul
     changes very few outputs. `jnpu.audit` compares the orders themselves.
     """
-    left, right = ({jax.tree_util.keystr(p): leaf for p, leaf in jax.tree.leaves_with_path(tree)} for tree in (x, y))
+    left, right = (
+        {jax.tree_util.keystr(p): leaf for p, leaf in jax.tree.leaves_with_path(tree)}
+        for tree in (x, y)
+    )
     if left.keys() != right.keys():
         lone = [path or "(the root)" for path in sorted(left.keys() ^ right.keys())]
-        raise ArgumentError(f"The two have different structures. Only one of them has {', '.join(lone[:5])}.")
+        raise ArgumentError(
+            f"The two have different structures. Only one of them has {', '.join(lone[:5])}."
+        )
     # A module's activation functions and names are leaves too; equal ones are not numbers to compare.
     static = {
         path
         for path, leaf in left.items()
-        if (callable(leaf) or isinstance(leaf, str)) and type(leaf) is type(right[path]) and leaf == right[path]
+        if (callable(leaf) or isinstance(leaf, str))
+        and type(leaf) is type(right[path])
+        and leaf == right[path]
     }
-    leaves = {path: _compare_leaf(left[path], right[path], path) for path in left if path not in static}
+    leaves = {
+        path: _compare_leaf(left[path], right[path], path) for path in left if path not in static
+    }
     return _merged(list(leaves.values()), {} if list(leaves) == [""] else leaves)

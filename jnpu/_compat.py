@@ -13,7 +13,9 @@ def result_aval(spec: Spec, operands: Sequence[Any]) -> Any:
     """The type of a result that varies over the same `shard_map` axes as its operands."""
     widest = max(operands, key=lambda aval: len(aval.mat.varying))
     sharding = widest.sharding.update(spec=jax.P())
-    return jax.core.ShapedArray(spec.shape, spec.dtype, sharding=sharding, manual_axis_type=widest.mat)
+    return jax.core.ShapedArray(
+        spec.shape, spec.dtype, sharding=sharding, manual_axis_type=widest.mat
+    )
 
 
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
@@ -32,4 +34,6 @@ def size_at(size: Any, **variables: Any) -> int:
 def high_level_body(eqn: JaxprEqn) -> Any:
     """The program that a high-level primitive stands for. JAX 0.12 traces `searchsorted` to one."""
     lowered: Any = eqn.primitive.to_lojax
-    return jax.make_jaxpr(lambda *operands: lowered(*operands, **eqn.params))(*(atom.aval for atom in eqn.invars))
+    return jax.make_jaxpr(lambda *operands: lowered(*operands, **eqn.params))(
+        *(atom.aval for atom in eqn.invars)
+    )

@@ -14,7 +14,12 @@ from ._errors import DtypeError
 BOOL = np.dtype("bool")
 I8, I16, I32, I64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 U8, U16, U32, U64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
-BF16, F16, F32, F64 = np.dtype(jnp.bfloat16), np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
+BF16, F16, F32, F64 = (
+    np.dtype(jnp.bfloat16),
+    np.dtype("float16"),
+    np.dtype("float32"),
+    np.dtype("float64"),
+)
 C64, C128 = np.dtype("complex64"), np.dtype("complex128")
 
 FLOATS = (F32, F16, BF16)
@@ -22,7 +27,10 @@ FLOATS = (F32, F16, BF16)
 
 _SHORT = {
     **{"bool": BOOL, "bf16": BF16},
-    **{f"{t.kind}{8 * t.itemsize}": t for t in (I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64, C64, C128)},
+    **{
+        f"{t.kind}{8 * t.itemsize}": t
+        for t in (I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64, C64, C128)
+    },
 }
 _ABBREVIATIONS = {dtype: short for short, dtype in _SHORT.items()}
 _SPELLINGS = _SHORT | {"fp16": F16, "fp32": F32, "fp64": F64, "float": F32}
@@ -38,7 +46,9 @@ def as_dtype(value: Any) -> np.dtype:
     except (TypeError, ValueError, SyntaxError):
         dtype = np.dtype(object)
     if value is None or not (dtype == BOOL or jnp.issubdtype(dtype, jnp.number)):
-        raise DtypeError(f"{value!r} is not a dtype. Use a name such as float32, bfloat16 or int32.")
+        raise DtypeError(
+            f"{value!r} is not a dtype. Use a name such as float32, bfloat16 or int32."
+        )
     return dtype
 
 

@@ -70,7 +70,9 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
-def whole_number(name: str, value: Any, *, least: int | None = None, most: int | None = None) -> int:
+def whole_number(
+    name: str, value: Any, *, least: int | None = None, most: int | None = None
+) -> int:
     """Checks that the argument `name` is an integer, at least `least`, and within the limit `most`."""
     try:
         number = operator.index(value)

@@ -23,7 +23,11 @@ def plans(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Plan]:
         return traced[0](*(bound.get(i, arg) for i, arg in enumerate(traced[1:])), **kwargs)
 
     nodes = trace(*split_call(call, (fn, *args), kwargs)).frame.walk()
-    return [op.plan(node.inputs, node.params) for node in nodes if isinstance(op := node.eqn.primitive, Op)]
+    return [
+        op.plan(node.inputs, node.params)
+        for node in nodes
+        if isinstance(op := node.eqn.primitive, Op)
+    ]
 
 
 def plan(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
@@ -33,5 +37,7 @@ def plan(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     """
     found = plans(op, *args, **kwargs)
     if len(found) != 1:
-        raise ArgumentError(f"jnpu.plan takes one op of jnpu.ops, but this call has {len(found)}. Use jnpu.plans.")
+        raise ArgumentError(
+            f"jnpu.plan takes one op of jnpu.ops, but this call has {len(found)}. Use jnpu.plans."
+        )
     return found[0]

@@ -41,7 +41,10 @@ class LevelTable:
 
         lines = [f"{self.soc}: share of float32 outputs whose bits change (emulated)", ""]
         lines.append(" " * 7 + "".join(f"{column.name:>14}" for column in self.columns))
-        lines += [f"level {level}" + "".join(cell(c.shares[level]) for c in self.columns) for level in range(4)]
+        lines += [
+            f"level {level}" + "".join(cell(c.shares[level]) for c in self.columns)
+            for level in range(4)
+        ]
         for column in self.columns:
             lines += ["", f"{column.name}: {column.workload}", f"  {column.cause}"]
         if self.soc.max_level < 3:
@@ -50,7 +53,12 @@ class LevelTable:
 
 
 def _column(
-    soc: Soc, name: str, workload: str, op: Callable[..., Any], args: Any, pair: Callable[[Any], Any]
+    soc: Soc,
+    name: str,
+    workload: str,
+    op: Callable[..., Any],
+    args: Any,
+    pair: Callable[[Any], Any],
 ) -> Column:
     """`pair(op)` gives the two results that the promise says are equal."""
     try:
@@ -58,9 +66,12 @@ def _column(
     except DtypeError as error:
         return Column(name, workload, str(error).splitlines()[0], (None,) * 4)
     shares = [
-        compare(*pair(functools.partial(op, device=Device(soc, level)))).changed for level in range(soc.max_level + 1)
+        compare(*pair(functools.partial(op, device=Device(soc, level)))).changed
+        for level in range(soc.max_level + 1)
     ]
-    return Column(name, workload, f"{stage.cause} ({stage.basis})", (*shares, *[None] * (3 - soc.max_level)))
+    return Column(
+        name, workload, f"{stage.cause} ({stage.basis})", (*shares, *[None] * (3 - soc.max_level))
+    )
 
 
 def measure_levels(soc: str | Soc = "ascend910b") -> LevelTable:

@@ -36,7 +36,9 @@ class _Prober:
     def __init__(self, total: Callable[[np.ndarray], float], terms: int) -> None:
         self.total, self.terms = total, terms
         self.steps: list[list[int]] = []
-        self.random = random.Random(0)  # A random pivot keeps a long chain from needing n**2 probes.
+        self.random = random.Random(
+            0
+        )  # A random pivot keeps a long chain from needing n**2 probes.
 
     def lost(self, i: int, j: int) -> int:
         x = np.ones(self.terms, F32)
@@ -101,14 +103,20 @@ def reveal(black_box: Callable[[np.ndarray], Any], n: int) -> Tree:
     def total(x: np.ndarray) -> float:
         result = np.asarray(black_box(x.copy()))
         if result.size != 1 or result.dtype.kind not in "fiuV":
-            raise RevealError(f"The black box must return one number, but returned {result.dtype}{list(result.shape)}.")
+            raise RevealError(
+                f"The black box must return one number, but returned {result.dtype}{list(result.shape)}."
+            )
         return float(result.item())
 
     rng = np.random.default_rng(0)
-    samples = np.ldexp(rng.standard_normal((_CHECKS, n), F32), rng.integers(-4, 5, (_CHECKS, n), np.int8))
+    samples = np.ldexp(
+        rng.standard_normal((_CHECKS, n), F32), rng.integers(-4, 5, (_CHECKS, n), np.int8)
+    )
     first, second = ([total(x) for x in samples] for _ in range(2))
     if not np.array_equal(first, second, equal_nan=True):
-        raise RevealError("The black box gives different sums for the same terms, so it has no one order. Try level 1.")
+        raise RevealError(
+            "The black box gives different sums for the same terms, so it has no one order. Try level 1."
+        )
     prober = _Prober(total, n)
     with np.errstate(over="ignore", invalid="ignore"):
         roots, _ = prober.build(list(range(n)), n)

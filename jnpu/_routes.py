@@ -37,7 +37,9 @@ class Placements(list[Placement]):
 def _placement(route: Route, node: Node) -> Placement:
     op = dict(node.params.get("options", ())).get("name") if route.op == "other" else route.op
     engine = "refused" if route.refusal else route.engine
-    return Placement(str(op), tuple(map(str, route.dtypes)), engine, node.source, route.refusal or "")
+    return Placement(
+        str(op), tuple(map(str, route.dtypes)), engine, node.source, route.refusal or ""
+    )
 
 
 def placements(frame: Frame, policy: Policy, in_rule: bool = False) -> Iterator[Placement]:
@@ -45,7 +47,9 @@ def placements(frame: Frame, policy: Policy, in_rule: bool = False) -> Iterator[
     for node in frame.walk():
         try:
             if isinstance(op := node.eqn.primitive, Op):
-                yield _placement(op.plan(node.inputs, policy.op_params(node), stages=False).route, node)
+                yield _placement(
+                    op.plan(node.inputs, policy.op_params(node), stages=False).route, node
+                )
             elif node.frames:
                 continue
             elif expansion := policy.expand(node):
@@ -55,10 +59,18 @@ def placements(frame: Frame, policy: Policy, in_rule: bool = False) -> Iterator[
         except (DtypeError, UnmodelledOpError) as error:
             dtypes = tuple(dict.fromkeys(str(aval.dtype) for aval in node.inputs))
             refused = isinstance(error, DtypeError)
-            yield Placement(node.name, dtypes, "refused" if refused else "unknown", node.source, str(error) * refused)
+            yield Placement(
+                node.name,
+                dtypes,
+                "refused" if refused else "unknown",
+                node.source,
+                str(error) * refused,
+            )
 
 
-def routes(fn: Callable[..., Any], /, *args: Any, device: Device, everything: bool = False) -> Placements:
+def routes(
+    fn: Callable[..., Any], /, *args: Any, device: Device, everything: bool = False
+) -> Placements:
     """Lists each op of `fn(*args)` that would fall to the AI CPU or be refused, with its dtype and line.
 
     Only shapes are needed. With `everything`, ops on the AI Core are listed too. JAX has promoted
@@ -66,4 +78,6 @@ def routes(fn: Callable[..., Any], /, *args: Any, device: Device, everything: bo
     """
     policy, (call, arrays) = Policy(Settings.of(device, None, (), None)), split_call(fn, args, {})
     found = placements(trace(call, list(map(as_jit_takes_it, arrays))).frame, policy)
-    return Placements(dict.fromkeys(entry for entry in found if everything or entry.engine != "aicore"))
+    return Placements(
+        dict.fromkeys(entry for entry in found if everything or entry.engine != "aicore")
+    )

@@ -12,7 +12,19 @@ from jax.extend import source_info_util
 
 from ._errors import Error
 
-_LIBRARIES = ("jax", "jaxlib", "jnpu", "chex", "flax", "equinox", "optax", "haiku", "einops", "torch", "torchax")
+_LIBRARIES = (
+    "jax",
+    "jaxlib",
+    "jnpu",
+    "chex",
+    "flax",
+    "equinox",
+    "optax",
+    "haiku",
+    "einops",
+    "torch",
+    "torchax",
+)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = (sysconfig.get_path("purelib") + os.sep, sysconfig.get_path("platlib") + os.sep)
 
@@ -25,7 +37,9 @@ class Source(str):
     function: str
 
     def __new__(cls, file: str, line: int, function: str) -> "Source":
-        source = super().__new__(cls, f"{file.removeprefix(os.getcwd() + os.sep)}:{line} ({function})")
+        source = super().__new__(
+            cls, f"{file.removeprefix(os.getcwd() + os.sep)}:{line} ({function})"
+        )
         source.file, source.line, source.function = file, line, function
         return source
 
@@ -37,7 +51,10 @@ UNKNOWN = Source("<unknown>", 0, "?")
 
 
 def _inside(file: str, package: str) -> bool:
-    return any(file.startswith(folder + os.sep) for folder in getattr(sys.modules.get(package), "__path__", ()))
+    return any(
+        file.startswith(folder + os.sep)
+        for folder in getattr(sys.modules.get(package), "__path__", ())
+    )
 
 
 @functools.cache
@@ -62,7 +79,9 @@ def user_line(traceback: Any) -> Source:
     for code, offset in zip(codes, offsets):
         if not _is_library(code.co_filename):
             return Source(
-                _cell_name(code.co_filename) or code.co_filename, traceback.code_addr2line(code, offset), code.co_name
+                _cell_name(code.co_filename) or code.co_filename,
+                traceback.code_addr2line(code, offset),
+                code.co_name,
             )
     return UNKNOWN
 

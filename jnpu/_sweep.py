@@ -49,7 +49,9 @@ class Sweep:
     @property
     def distinct(self) -> dict[Device, int]:
         """How many different results each device gave."""
-        return {device: len(np.unique(row["digest"])) for device, row in zip(self.devices, self.records)}
+        return {
+            device: len(np.unique(row["digest"])) for device, row in zip(self.devices, self.records)
+        }
 
     def to_pandas(self) -> Any:
         """A `pandas.DataFrame` with one row for each device and run."""
@@ -62,11 +64,15 @@ class Sweep:
             "device": np.repeat([str(device) for device in self.devices], runs),
             "run": np.tile(np.arange(runs), len(self.devices)),
         }
-        return pd.DataFrame(labels | {name: self.records[name].ravel() for name in RECORD.names or ()})
+        return pd.DataFrame(
+            labels | {name: self.records[name].ravel() for name in RECORD.names or ()}
+        )
 
     def __repr__(self) -> str:
         width = max(len(str(device)) for device in self.devices)
-        lines = [f"{'device':{width}}  {'runs':>8}  {'distinct':>8}  {'changed':>8}  {'max ulps':>8}  digest of run 0"]
+        lines = [
+            f"{'device':{width}}  {'runs':>8}  {'distinct':>8}  {'changed':>8}  {'max ulps':>8}  digest of run 0"
+        ]
         for device, row in zip(self.devices, self.records):
             share = row["changed"][1:].mean() if len(row) > 1 else 0
             counts = f"{len(row):8}  {len(np.unique(row['digest'])):8}  {share:8.1%}  {row['max_ulps'].max():8.0f}"
@@ -78,7 +84,9 @@ def _records(outputs: Sequence[np.ndarray], baseline: Sequence[np.ndarray]) -> n
     """Each output is [runs, elements]; each baseline, [1, elements]."""
     records = np.zeros(len(outputs[0]), RECORD)
     raw = np.concatenate([x.view(np.uint8) for x in outputs], 1)
-    records["digest"] = [int.from_bytes(hashlib.blake2b(row, digest_size=8).digest()) for row in raw]
+    records["digest"] = [
+        int.from_bytes(hashlib.blake2b(row, digest_size=8).digest()) for row in raw
+    ]
     for x, first in zip(outputs, baseline):
         words = f"u{x.itemsize}"
         records["changed"] += np.count_nonzero(x.view(words) != first.view(words), 1)
@@ -135,16 +143,24 @@ def sweep(
     chunks = cdiv(len(numbers), per_device * len(local))
     batches = np.resize(numbers, (chunks, cdiv(len(numbers), chunks * len(local)) * len(local)))
     mesh = jax.sharding.Mesh(np.array(local), ("runs",))
-    shared = jax.device_put((root, arrays), jax.NamedSharding(mesh, jax.P()) if len(local) > 1 else local[0])
+    shared = jax.device_put(
+        (root, arrays), jax.NamedSharding(mesh, jax.P()) if len(local) > 1 else local[0]
+    )
 
     def records_on(device: Device, bar: Any) -> np.ndarray:
         def one(number: jax.Array, root: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
             fn, args, _ = call.fill(arrays)
-            return [x for x in split(emulate(fn, device, derive_key(root, number), **options)(*args))[1] if x.size]
+            return [
+                x
+                for x in split(emulate(fn, device, derive_key(root, number), **options)(*args))[1]
+                if x.size
+            ]
 
         many, specs = jax.vmap(one, (0, None, None)), (jax.P("runs"), jax.P(), jax.P())
         if len(local) > 1:
-            many = jax.shard_map(many, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False)
+            many = jax.shard_map(
+                many, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False
+            )
         many = jax.jit(many)
         parts, baseline = [], None
         for batch in batches:
@@ -154,7 +170,11 @@ def sweep(
             bar.update(min(len(batch), bar.total - bar.n))
         return np.concatenate(parts)[len(numbers) - share : len(numbers)]
 
-    with tqdm(total=batches.size * len(chips), unit="run", disable=None if progress is None else not progress) as bar:
+    with tqdm(
+        total=batches.size * len(chips),
+        unit="run",
+        disable=None if progress is None else not progress,
+    ) as bar:
         records = np.stack([records_on(device, bar) for device in chips])
     if processes > 1:
         from jax.experimental.multihost_utils import process_allgather

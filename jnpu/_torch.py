@@ -31,13 +31,17 @@ class TorchFunction:
         from torch.utils import _pytree
 
         environment = torchax.default_env()
-        weights, args, kwargs = environment.j2t_iso(jax.tree.map(_on_device, (self.weights, args, kwargs)))
+        weights, args, kwargs = environment.j2t_iso(
+            jax.tree.map(_on_device, (self.weights, args, kwargs))
+        )
         with environment, torch.no_grad():
             result = torch.func.functional_call(self.module, weights, args, kwargs)
         # Output classes are pytrees to torch but not to JAX, and caches are pytrees to neither.
         if isinstance(result, dict):
             result = {
-                name: value for name, value in result.items() if all(map(torch.is_tensor, _pytree.tree_leaves(value)))
+                name: value
+                for name, value in result.items()
+                if all(map(torch.is_tensor, _pytree.tree_leaves(value)))
             }
         return environment.t2j_iso(result)
 
@@ -57,7 +61,9 @@ def from_torch(module: Any) -> TorchFunction:
         import torch
         import torchax  # noqa: F401
     except ImportError as error:
-        raise MissingExtraError(f'from_torch needs the torch extra: pip install ".[torch]" ({error}).') from None
+        raise MissingExtraError(
+            f'from_torch needs the torch extra: pip install ".[torch]" ({error}).'
+        ) from None
     if not isinstance(module, torch.nn.Module):
         raise ArgumentError(f"from_torch takes a torch.nn.Module, not {type(module).__name__}.")
 
@@ -66,7 +72,9 @@ def from_torch(module: Any) -> TorchFunction:
         if tensor.is_meta:
             return jax.ShapeDtypeStruct(tuple(tensor.shape), dtype)
         values = tensor.detach().cpu()
-        return jnp.asarray((values.float() if values.dtype == torch.bfloat16 else values).numpy(), dtype)
+        return jnp.asarray(
+            (values.float() if values.dtype == torch.bfloat16 else values).numpy(), dtype
+        )
 
     named = (*module.named_parameters(), *module.named_buffers())
     return TorchFunction({name: convert(tensor) for name, tensor in named}, module)

@@ -59,9 +59,13 @@ def set_deterministic_level(level: int) -> None:
     if conflict:
         was, now = ("off", "on") if level else ("on", "off")
         warnings.warn(
-            f"Level {level} conflicts with deterministic algorithms being {was}; they are now {now}.", stacklevel=2
+            f"Level {level} conflicts with deterministic algorithms being {was}; they are now {now}.",
+            stacklevel=2,
         )
-    warnings.warn("The level now decides determinism: do not call use_deterministic_algorithms as well.", stacklevel=2)
+    warnings.warn(
+        "The level now decides determinism: do not call use_deterministic_algorithms as well.",
+        stacklevel=2,
+    )
 
 
 def _get_deterministic_level() -> int:

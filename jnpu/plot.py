@@ -44,7 +44,10 @@ def tree(source: Any, terms: int | None = None, *, ax: Any = None) -> Any:
         points.append((float(np.mean([x for x, _ in children])), 1 + max(y for _, y in children)))
         lines += [(child, points[-1]) for child in children]
     ax.add_collection(collections.LineCollection(lines, colors=_INK, linewidths=0.7, alpha=0.7))
-    wide, size = (np.array([False] * found.terms + [len(step) > 2 for step in found.steps]), min(18, 900 / found.terms))
+    wide, size = (
+        np.array([False] * found.terms + [len(step) > 2 for step in found.steps]),
+        min(18, 900 / found.terms),
+    )
     ax.scatter(*np.array(points)[~wide].T, s=size, color=_INK)
     ax.scatter(*np.array(points)[wide].T, s=2 * size + 10, color=_ALARM, marker="s", zorder=3)
     ax.set(xlabel="term", ylabel="roundings so far")
@@ -64,7 +67,9 @@ def changes(x: Any, y: Any, *, ax: Any = None) -> Any:
     top = max(10.0, apart[np.isfinite(apart)].max(initial=0))
     shades = pyplot.get_cmap("viridis").with_extremes(bad=_ABSENT)
     shown = np.ma.masked_equal(np.minimum(apart, top), 0)
-    image = ax.imshow(shown, cmap=shades, norm=colors.LogNorm(1, top), aspect="auto", interpolation="nearest")
+    image = ax.imshow(
+        shown, cmap=shades, norm=colors.LogNorm(1, top), aspect="auto", interpolation="nearest"
+    )
     ax.yaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     ax.figure.colorbar(image, ax=ax, label="ulps apart")
     ax.set(xlabel="column", ylabel="row", title=f"{share:.1%} of outputs changed")
@@ -82,7 +87,9 @@ def histogram(runs: Any, *, ax: Any = None) -> Any:
     values = np.unique(np.concatenate(list(series.values())).astype(float))
     gap = np.diff(values).min() if len(values) > 1 else 1.0
     # One bar for each representable value, while they are few enough to tell apart.
-    bins = np.arange(values[0] - gap / 2, values[-1] + gap, gap) if np.ptp(values) < 100 * gap else 50
+    bins = (
+        np.arange(values[0] - gap / 2, values[-1] + gap, gap) if np.ptp(values) < 100 * gap else 50
+    )
     ax.hist(list(series.values()), bins, label=list(series), rwidth=0.9)
     ax.set(xlabel="result", ylabel="runs")
     ax.ticklabel_format(axis="x", useOffset=False)
@@ -93,14 +100,24 @@ def histogram(runs: Any, *, ax: Any = None) -> Any:
 
 
 def _table(
-    ax: Any, cells: Sequence[Sequence[tuple[str, str]]], rows: Sequence[str], columns: Sequence[str], title: str
+    ax: Any,
+    cells: Sequence[Sequence[tuple[str, str]]],
+    rows: Sequence[str],
+    columns: Sequence[str],
+    title: str,
 ) -> Any:
     """Each cell is a text and a colour."""
     ax = _axes(ax, 2 + 1.05 * max(len(columns), 4), 1.1 + 0.42 * len(rows))
     ax.imshow([[colors.to_rgb(colour) for _, colour in row] for row in cells], aspect="auto")
     for i, j in np.ndindex(len(rows), len(columns)):
         ax.text(j, i, cells[i][j][0], ha="center", va="center", fontsize=8.5)
-    ax.set(xticks=range(len(columns)), xticklabels=columns, yticks=range(len(rows)), yticklabels=rows, title=title)
+    ax.set(
+        xticks=range(len(columns)),
+        xticklabels=columns,
+        yticks=range(len(rows)),
+        yticklabels=rows,
+        title=title,
+    )
     ax.set_xticks(np.arange(len(columns)) - 0.5, minor=True)
     ax.set_yticks(np.arange(len(rows)) - 0.5, minor=True)
     ax.grid(which="minor", color="white", linewidth=2)
@@ -114,11 +131,21 @@ def levels(table: LevelTable, *, ax: Any = None) -> Any:
 
     def cell(share: float | None) -> tuple[str, str]:
         return (
-            ("n/a", _ABSENT) if share is None else (f"{share:.0%} change", _BROKEN) if share else ("same bits", _SAME)
+            ("n/a", _ABSENT)
+            if share is None
+            else (f"{share:.0%} change", _BROKEN)
+            if share
+            else ("same bits", _SAME)
         )
 
     cells = [[cell(column.shares[level]) for column in table.columns] for level in range(4)]
-    return _table(ax, cells, [f"level {level}" for level in range(4)], [c.name for c in table.columns], str(table.soc))
+    return _table(
+        ax,
+        cells,
+        [f"level {level}" for level in range(4)],
+        [c.name for c in table.columns],
+        str(table.soc),
+    )
 
 
 def routing(
@@ -143,20 +170,36 @@ def routing(
 
     title = op + "".join(f", {name}={value}" for name, value in options.items())
     cells = [[cell(soc, dtype) for dtype in columns] for soc in chips]
-    return _table(ax, cells, [soc.family if soc.real else str(soc) for soc in chips], list(map(str, columns)), title)
+    return _table(
+        ax,
+        cells,
+        [soc.family if soc.real else str(soc) for soc in chips],
+        list(map(str, columns)),
+        title,
+    )
 
 
 def dependencies(explanation: Explanation, *, ax: Any = None) -> Any:
     """The blocks of a race that miss an edge (dashed), or else the largest block."""
-    graphs = [g for g in explanation.graphs if g.missed] or [max(explanation.graphs, key=lambda g: len(g.labels))]
+    graphs = [g for g in explanation.graphs if g.missed] or [
+        max(explanation.graphs, key=lambda g: len(g.labels))
+    ]
     ax, left, deepest = _axes(ax, 8, 3.2), 0, 0
     for graph in graphs:
         depths: list[int] = []
         for node in range(len(graph.labels)):
             depths.append(max((depths[a] + 1 for a, b in graph.edges if b == node), default=0))
         places = [(left + depths[:node].count(depth), -depth) for node, depth in enumerate(depths)]
-        style = {"ha": "center", "va": "center", "fontsize": 9, "bbox": {"boxstyle": "round", "fc": _SAME, "ec": _INK}}
-        boxes = [ax.text(*place, label.replace(" (", "\n("), **style) for place, label in zip(places, graph.labels)]
+        style = {
+            "ha": "center",
+            "va": "center",
+            "fontsize": 9,
+            "bbox": {"boxstyle": "round", "fc": _SAME, "ec": _INK},
+        }
+        boxes = [
+            ax.text(*place, label.replace(" (", "\n("), **style)
+            for place, label in zip(places, graph.labels)
+        ]
         for edges, colour, line in ((graph.edges, _INK, "-"), (graph.missed, _ALARM, "--")):
             for a, b in edges:
                 arrow = {
@@ -172,7 +215,8 @@ def dependencies(explanation: Explanation, *, ax: Any = None) -> Any:
         left, deepest = 1 + max((x for x, _ in places), default=left), max(deepest, *depths, 0)
     ax.set(xlim=(-0.6, left - 0.4), ylim=(-deepest - 0.5, 0.5))
     ax.set_title(
-        f"{explanation.verdict}: {graphs[0].title}" + "\n(dashed: the missed edge)" * bool(explanation.missed),
+        f"{explanation.verdict}: {graphs[0].title}"
+        + "\n(dashed: the missed edge)" * bool(explanation.missed),
         fontsize=10,
         parse_math=False,
     )

@@ -12,7 +12,21 @@ import jnpu
 BF16, F16, F32 = np.dtype(jnp.bfloat16), np.dtype("float16"), np.dtype("float32")
 FLOATS = (F32, F16, BF16)
 CHIPS_WITH_LEVELS = [name for name in jnpu.list_socs() if jnpu.get_soc(name).max_level == 3]
-SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-40, -1e-39, 1.2e-38, 6e-8, 3e38, -3e38, 65504.0, 1e-20]
+SPECIAL = [
+    0.0,
+    -0.0,
+    np.inf,
+    -np.inf,
+    np.nan,
+    1e-40,
+    -1e-39,
+    1.2e-38,
+    6e-8,
+    3e38,
+    -3e38,
+    65504.0,
+    1e-20,
+]
 
 
 def bits(x):

@@ -50,7 +50,9 @@ def fold(items, dtype=F32):
         p = 1
         while 2 * p < len(items):
             p *= 2
-        items = [add(items[i], items[i + p], dtype) if i + p < len(items) else items[i] for i in range(p)]
+        items = [
+            add(items[i], items[i + p], dtype) if i + p < len(items) else items[i] for i in range(p)
+        ]
     return items[0]
 
 
@@ -130,10 +132,14 @@ def matmul(a, b, plan, bias=None):
         for matrix in range(stage.grid[0]):
             for row in range(0, stage.grid[1], stage.tile[0]):
                 for column in range(0, stage.grid[2], stage.tile[1]):
-                    tiles[matrix, row : row + stage.tile[0], column : column + stage.tile[1]] = number
+                    tiles[matrix, row : row + stage.tile[0], column : column + stage.tile[1]] = (
+                        number
+                    )
                     number += 1
         choice = tiles >= number - stage.tail if stage.tail else tiles % len(stage.orders)
-        distinct = np.array([list(dict.fromkeys(stage.orders)).index(order) for order in stage.orders])
+        distinct = np.array(
+            [list(dict.fromkeys(stage.orders)).index(order) for order in stage.orders]
+        )
         each = [np.choose(distinct[choice * 1].reshape(shape), each)]
     return store(each[0], plan.output.dtype, device.saturates)
 
@@ -157,9 +163,14 @@ def sklansky(items):
 
 def cumsum(x, span):
     items = list(np.moveaxis(flush(x.astype(F32)), -1, 0))
-    slices = [sklansky(items[i : i + (span or len(items))]) for i in range(0, len(items), span or len(items))]
+    slices = [
+        sklansky(items[i : i + (span or len(items))])
+        for i in range(0, len(items), span or len(items))
+    ]
     before = [F32(0), *sklansky([piece[-1] for piece in slices])]
-    return np.stack([add(item, offset) for piece, offset in zip(slices, before) for item in piece], -1)
+    return np.stack(
+        [add(item, offset) for piece, offset in zip(slices, before) for item in piece], -1
+    )
 
 
 @quiet

@@ -38,31 +38,40 @@ def test_the_950_flushes_and_old_chips_saturate(dtype):
     assert_same_bits(ops.real_div(a, b, device=A5), reference.store(exact, dtype))
     if dtype != BF16:
         assert_same_bits(
-            ops.real_div(a, b, device=OLD), reference.store(a.astype(F32) / b.astype(F32), dtype, saturate=True)
+            ops.real_div(a, b, device=OLD),
+            reference.store(a.astype(F32) / b.astype(F32), dtype, saturate=True),
         )
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs"), [(ops.add, np.add), (ops.sub, np.subtract), (ops.mul, np.multiply), (ops.div, np.divide)]
+    ("ours", "theirs"),
+    [(ops.add, np.add), (ops.sub, np.subtract), (ops.mul, np.multiply), (ops.div, np.divide)],
 )
 def test_float64_keeps_its_subnormals(ours, theirs):
     a, b = random_bits(0, 200_000, F64), random_bits(1, 200_000, F64)
     small = [(bits(x) & np.uint64(0x803F_FFFF_FFFF_FFFF)).view(F64) for x in (a, b)]
     edges = np.array([0.0, -0.0, np.inf, np.nan, 5e-324, 1.5e-323, 0.5, 2.0, -1.5, 1.7e308])
     left = np.concatenate([a, small[0], small[0], np.repeat(edges, 10)])
-    right = np.concatenate([b, small[1], np.random.default_rng(0).normal(size=a.size), np.tile(edges, 10)])
+    right = np.concatenate(
+        [b, small[1], np.random.default_rng(0).normal(size=a.size), np.tile(edges, 10)]
+    )
     assert_same_bits(ours(left, right, device=A2), ieee(theirs, left, right))
 
 
 def test_complex_division_is_close_to_numpy():
-    a, b = np.array([1 + 2j, 3e30 - 1e30j], np.complex64), np.array([0.5 - 3j, 2e30 + 1e29j], np.complex64)
+    a, b = (
+        np.array([1 + 2j, 3e30 - 1e30j], np.complex64),
+        np.array([0.5 - 3j, 2e30 + 1e29j], np.complex64),
+    )
     np.testing.assert_allclose(ops.div(a, b, device=A2), a / b, rtol=1e-6)
 
 
 def test_five_thirds():
     five = np.array([5], F32)
     for call in (ops.div, jax.jit(ops.div)):
-        assert [hex(bits(call(five, three, device=d))[0]) for d in (A5, A2) for three in (3.0, 3)] == [
+        assert [
+            hex(bits(call(five, three, device=d))[0]) for d in (A5, A2) for three in (3.0, 3)
+        ] == [
             "0x3fd55556",
             *["0x3fd55555"] * 3,
         ]
@@ -83,9 +92,14 @@ def test_five_thirds():
 def test_which_chips_round_a_scalar_first(op, dtype, rounds_on):
     x, fn = (
         np.linspace(0.01, 3, 5000).astype(dtype),
-        getattr(np, {"sub": "subtract", "mul": "multiply", "div": "divide"}.get(op.__name__, "add")),
+        getattr(
+            np, {"sub": "subtract", "mul": "multiply", "div": "divide"}.get(op.__name__, "add")
+        ),
     )
-    rounded, kept = (fn(x.astype(F32), scalar).astype(dtype) for scalar in (F32.type(dtype.type(0.1)), F32.type(0.1)))
+    rounded, kept = (
+        fn(x.astype(F32), scalar).astype(dtype)
+        for scalar in (F32.type(dtype.type(0.1)), F32.type(0.1))
+    )
     assert (bits(rounded) != bits(kept)).any()
     for chip in ("910b", "950", *["310p"] * (dtype == F16)):
         wide = (x.astype(F32) * 10).astype(dtype) if (op, chip) == (ops.div, "950") else kept
@@ -104,10 +118,13 @@ def test_real_div_of_int32_differs_by_chip():
     for device in (A5, LITE, OLD):
         assert_same_bits(ops.real_div(a, b, device=device), np.array([3, -3], I32))
     assert_same_bits(ops.real_div(a, b, device=A5, mode=0), np.array([3.5, -3.5], F32))
-    assert_same_bits(ops.real_div(a.astype(F32), b.astype(F32), device=A5, mode=1), np.array([3.5, -3.5], F32))
+    assert_same_bits(
+        ops.real_div(a.astype(F32), b.astype(F32), device=A5, mode=1), np.array([3.5, -3.5], F32)
+    )
     assert_same_bits(ops.div(a, b, device=OLD), np.array([3.5, -3.5], F32))
     assert_same_bits(
-        ops.real_div(np.array([True, False]), np.array([False]), device=A5), np.array([np.inf, np.nan], F32)
+        ops.real_div(np.array([True, False]), np.array([False]), device=A5),
+        np.array([np.inf, np.nan], F32),
     )
     assert ops.real_div(np.ones(1, F16), np.ones(1, F32), device=A2, is_scalar=False).dtype == F32
 
@@ -141,7 +158,9 @@ def test_an_integer_zero_divisor_fails_the_call_on_the_ai_cpu():
     def divide(a, b):
         return ops.real_div(a, b, device=OLD)
 
-    with pytest.raises(ZeroDivisionError, match=r"real_div of i32\[2\], i32\[2\] on Ascend310P3") as eager:
+    with pytest.raises(
+        ZeroDivisionError, match=r"real_div of i32\[2\], i32\[2\] on Ascend310P3"
+    ) as eager:
         divide(a, b)
     assert isinstance(eager.value, jnpu.Error)
     with pytest.raises(jax.errors.JaxRuntimeError) as jitted:
@@ -153,12 +172,18 @@ def test_an_integer_zero_divisor_fails_the_call_on_the_ai_cpu():
 
 def test_trunc_and_floor():
     a, b = np.array([2**24 + 1, -7], I32), np.array([1, 2], I32)
-    results = [ops.div(a, b, device=device, rounding_mode="trunc").tolist() for device in (OLD, A2, A5)]
+    results = [
+        ops.div(a, b, device=device, rounding_mode="trunc").tolist() for device in (OLD, A2, A5)
+    ]
     assert results == [[2**24, -3], [2**24 + 1, -3], [2**24 + 1, -3]]
     assert_same_bits(ops.div(a, b, device=OLD, rounding_mode="floor"), a // b)
     x = np.array([7.5, -7.5, -1e-40], F32)
-    assert_same_bits(ops.div(x, np.array([2], F32), device=A2, rounding_mode="floor"), np.array([3, -4, -1], F32))
-    assert_same_bits(ops.div(x, 2.0, device=A5, rounding_mode="trunc"), np.array([3, -3, -0.0], F32))
+    assert_same_bits(
+        ops.div(x, np.array([2], F32), device=A2, rounding_mode="floor"), np.array([3, -4, -1], F32)
+    )
+    assert_same_bits(
+        ops.div(x, 2.0, device=A5, rounding_mode="trunc"), np.array([3, -3, -0.0], F32)
+    )
     assert jnpu.plan(ops.div, x, 2.0, device=A2, rounding_mode="floor").engine == "aicpu"
     by_zero = ops.div(np.array([5, -5, 2**63 - 1]), np.array([0]), device=A5, rounding_mode="trunc")
     assert by_zero.tolist() == [4294967295, -1, -1]
@@ -172,10 +197,18 @@ def test_64_bits_survive_with_x64_off():
     a, b = jnpu.asarray([2**40 + 1, -(2**62)]), jnpu.asarray([[3], [7]])
 
     def fn(a, b):
-        return ops.div(ops.mul(ops.add(a, 1, device=A5), 1, device=A5), b, device=A5, rounding_mode="floor")
+        return ops.div(
+            ops.mul(ops.add(a, 1, device=A5), 1, device=A5), b, device=A5, rounding_mode="floor"
+        )
 
     expected = (np.asarray(a) + 1) // np.asarray(b)
-    for way in (fn, jax.jit(fn), jax.vmap(fn, (None, 0)), jax.vmap(jax.jit(fn), (None, 0)), jnpu.emulate(fn, A2)):
+    for way in (
+        fn,
+        jax.jit(fn),
+        jax.vmap(fn, (None, 0)),
+        jax.vmap(jax.jit(fn), (None, 0)),
+        jnpu.emulate(fn, A2),
+    ):
         assert_same_bits(way(a, b), expected)
     with pytest.raises(jnpu.ArgumentError, match=r"jnpu\.asarray"):
         jnpu.emulate(fn, A2)(np.asarray(a), b)
@@ -185,8 +218,15 @@ def test_emulate_sees_division_already_promoted_but_ops_keep_their_rules():
     def fn(i, x):
         return i / i, ops.real_div(i, i, device=A5), x / 3.0, ops.div(x, 3.0, device=A5)
 
-    promoted, kept, plain, by_reciprocal = jnpu.emulate(fn, A5)(np.array([7], I32), np.array([5], F32))
-    assert (promoted.dtype, kept.dtype, bits(plain)[0], bits(by_reciprocal)[0]) == (F32, I32, 0x3FD55555, 0x3FD55556)
+    promoted, kept, plain, by_reciprocal = jnpu.emulate(fn, A5)(
+        np.array([7], I32), np.array([5], F32)
+    )
+    assert (promoted.dtype, kept.dtype, bits(plain)[0], bits(by_reciprocal)[0]) == (
+        F32,
+        I32,
+        0x3FD55555,
+        0x3FD55556,
+    )
 
 
 def test_a_gradient_keeps_a_large_scalar_in_float32():

@@ -26,7 +26,9 @@ def summary(report):
     return [(finding.axis, finding.op, finding.cure) for finding in report.findings]
 
 
-@pytest.mark.parametrize(("chip", "cure", "switch"), [("ascend910b", 3, 257), ("ascend950", 2, 257)])
+@pytest.mark.parametrize(
+    ("chip", "cure", "switch"), [("ascend910b", 3, 257), ("ascend950", 2, 257)]
+)
 def test_a_row_alone_and_in_a_batch(chip, cure, switch):
     args = spec(9216, 512, dtype=BF16), spec(4, 9216, dtype=BF16)
     report = audit(project, *args, device=Device(chip, 1), in_axes=(None, 0), check=["batch"])
@@ -43,10 +45,14 @@ def test_a_row_alone_and_in_a_batch(chip, cure, switch):
     assert audit(project, *args, device=Device(chip, cure), in_axes=(None, 0)).ok
 
 
-@pytest.mark.parametrize(("chip", "k", "size"), [("ascend910b", 4096, 129), ("ascend950", 2048, 9472)])
+@pytest.mark.parametrize(
+    ("chip", "k", "size"), [("ascend910b", 4096, 129), ("ascend950", 2048, 9472)]
+)
 def test_copies_of_one_row(chip, k, size):
     options = {"in_axes": (None, 0), "check": "position", "max_batch": 10_000}
-    (finding,) = audit(project, spec(k, 256), spec(2, k), device=Device(chip, 1), **options).findings
+    (finding,) = audit(
+        project, spec(k, 256), spec(2, k), device=Device(chip, 1), **options
+    ).findings
     assert (finding.source.line, finding.sizes, finding.rows, finding.cure) == (
         line_of(project, "@"),
         (size, size),
@@ -114,11 +120,14 @@ SEPARATE = {
     "convnet": jax.vmap(
         jax.grad(
             lambda x: nn.max_pool(
-                lax.conv(x[None, None], W[None, None, :2, :2], (1, 1), "SAME")[0, 0, ..., None], (2, 2)
+                lax.conv(x[None, None], W[None, None, :2, :2], (1, 1), "SAME")[0, 0, ..., None],
+                (2, 2),
             ).sum()
         )
     ),
-    "numpy mask": lambda x: jnp.where(np.ones((len(x), 4, 6), bool), x, 0) + np.tile(W[:4], (len(x), 1, 1)),
+    "numpy mask": lambda x: (
+        jnp.where(np.ones((len(x), 4, 6), bool), x, 0) + np.tile(W[:4], (len(x), 1, 1))
+    ),
     "unused statistic": lambda x: (x.mean(), x)[1],
     "ops": lambda x: ops.attention(
         x[:, None], x[:, None], ops.rms_norm(x, device=CURED)[:, None], device=CURED, causal=True
@@ -136,9 +145,9 @@ COUPLED = {
     "sorted": lambda x: jnp.sort(x, 0),
     "pairs": lambda x: x[:, 0] @ x[:, 0].T,
     "other samples": lambda x: x[x[:, 0].argmax(-1)],
-    "sliced samples": lambda x: jax.vmap(lambda i: lax.dynamic_index_in_dim(x, i, allow_negative_indices=False))(
-        x[:, 0].argmax(-1)
-    ),
+    "sliced samples": lambda x: jax.vmap(
+        lambda i: lax.dynamic_index_in_dim(x, i, allow_negative_indices=False)
+    )(x[:, 0].argmax(-1)),
     "numpy index": lambda x: x[:, 0, 0] + np.arange(len(x), dtype=F32),
     "one row written": lambda x: x.at[0].set(0.0),
     "size": lambda x: x / x.shape[0],
@@ -147,7 +156,9 @@ COUPLED = {
     "chip's key": lambda x: x + jnpu.random.stateless_random_normal_v2(x.shape, 0, 0, device=CURED),
     "shared branch": lambda x: lax.cond((x > 0).all(), jnp.sin, jnp.cos, x),
     "shared loop": lambda x: lax.while_loop(lambda v: v.min() < 0, lambda v: v + 1, x),
-    "carried": lambda x: lax.scan(lambda total, sample: (total + sample,) * 2, jnp.zeros((4, 6)), x)[1],
+    "carried": lambda x: lax.scan(
+        lambda total, sample: (total + sample,) * 2, jnp.zeros((4, 6)), x
+    )[1],
     "op over the batch": lambda x: ops.softmax(x, 0, device=CURED),
 }
 
@@ -157,7 +168,9 @@ COUPLED = {
 def test_the_batch_is_followed(name, wrap):
     report = audit(wrap((SEPARATE | COUPLED)[name]), spec(4, 4, 6), device=CURED, max_batch=40)
     assert report.ok == (name in SEPARATE), report
-    assert all(finding.cure is None and finding.source.file == __file__ for finding in report.findings)
+    assert all(
+        finding.cure is None and finding.source.file == __file__ for finding in report.findings
+    )
     assert wrap is not concrete or "two sizes" in report.notes[0]
 
 
@@ -185,7 +198,9 @@ def test_equal_ops_on_two_lines_are_each_blamed():
         return ops.matmul(third, w, device=TOY)
 
     report = audit(fn, spec(64, 64), spec(2, 64), device=TOY, in_axes=(None, 0), max_batch=32)
-    assert [source.line for source in report.by_line()] == [line_of(fn, "first =") + i for i in range(4)]
+    assert [source.line for source in report.by_line()] == [
+        line_of(fn, "first =") + i for i in range(4)
+    ]
 
 
 def test_a_race_and_the_ring_behind_it():
@@ -193,9 +208,15 @@ def test_a_race_and_the_ring_behind_it():
         return jax.vmap(lambda part: lax.psum(part, "ranks"), 1, axis_name="ranks")(x)
 
     report = audit(fn, spec(3, 8, 64, dtype=BF16), device=Device("910_93"), max_batch=16)
-    assert summary(report) == [("run", "all_reduce", 1), ("position", "all_reduce", 2), ("batch", "all_reduce", 2)]
+    assert summary(report) == [
+        ("run", "all_reduce", 1),
+        ("position", "all_reduce", 2),
+        ("batch", "all_reduce", 2),
+    ]
     assert all(finding.witness().differs for finding in report.findings)
-    assert audit(fn, spec(3, 8, 64), device=Device("910_93", 3, hccl=True), max_batch=16).cure is None
+    assert (
+        audit(fn, spec(3, 8, 64), device=Device("910_93", 3, hccl=True), max_batch=16).cure is None
+    )
 
 
 def test_a_cure_can_be_confirmed_on_one_scope():
@@ -209,7 +230,9 @@ def test_a_cure_can_be_confirmed_on_one_scope():
     with pytest.raises(AssertionError, match="Level 3 cures all"):
         jnpu.assert_consistent(fn, spec(200, 70), spec(2, 200), **options)
     assert "jnpu assumes so" in str(
-        jnpu.assert_consistent(fn, spec(200, 70), spec(2, 200), levels={"mlp": report.cure}, **options)
+        jnpu.assert_consistent(
+            fn, spec(200, 70), spec(2, 200), levels={"mlp": report.cure}, **options
+        )
     )
 
 
@@ -232,7 +255,15 @@ def everything(w, x):
 
 
 def test_reports_as_text_html_and_json():
-    report = audit(everything, spec(200, 70), spec(2, 200), device=TOY, in_axes=(None, 0), host=["fft"], max_batch=64)
+    report = audit(
+        everything,
+        spec(200, 70),
+        spec(2, 200),
+        device=TOY,
+        in_axes=(None, 0),
+        host=["fft"],
+        max_batch=64,
+    )
     for expected in (
         "not a real chip",
         "batch sizes 1 to 64",
@@ -295,7 +326,9 @@ LAYERS = {
 
 @settings(max_examples=25)
 @given(
-    st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=3), st.sampled_from([6, 40, 130]), st.integers(0, 3)
+    st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=3),
+    st.sampled_from([6, 40, 130]),
+    st.integers(0, 3),
 )
 def test_the_audit_agrees_with_emulation(names, width, level):
     def program(x):

@@ -41,17 +41,35 @@ def test_an_unknown_chip_suggests_the_nearest():
 
 
 def test_unknown_fields_are_labelled():
-    assert get_soc("ascend610lite").basis("cube_cores") == get_soc("ascend960pr").basis("cube_cores") == "assumed"
     assert (
-        get_soc("Ascend960DT_966B7").basis("cube_cores") == get_soc("ascend950").basis("cube.hf32_bits") == "documented"
+        get_soc("ascend610lite").basis("cube_cores")
+        == get_soc("ascend960pr").basis("cube_cores")
+        == "assumed"
     )
-    assert get_soc("ascend960dt").basis("cube.hf32_bits") == get_soc("toy").basis("arch") == "assumed"
+    assert (
+        get_soc("Ascend960DT_966B7").basis("cube_cores")
+        == get_soc("ascend950").basis("cube.hf32_bits")
+        == "documented"
+    )
+    assert (
+        get_soc("ascend960dt").basis("cube.hf32_bits") == get_soc("toy").basis("arch") == "assumed"
+    )
     assert "not a real chip" in str(Device("toy"))
 
 
 def test_devices_are_immutable_hashable_pytrees():
     device = Device("ascend910b", 2, hf32=True)
-    assert len({device, Device("A2", 2, hf32=True), pickle.loads(pickle.dumps(device)), device.at_level(3)}) == 2
+    assert (
+        len(
+            {
+                device,
+                Device("A2", 2, hf32=True),
+                pickle.loads(pickle.dumps(device)),
+                device.at_level(3),
+            }
+        )
+        == 2
+    )
     assert jax.jit(lambda pair: pair)((device, device.soc)) == (device, device.soc)
     assert (device.hccl_mode, dataclasses.replace(device, level=0).hccl_mode) == ("strict", "false")
     with pytest.raises(dataclasses.FrozenInstanceError):
@@ -88,12 +106,18 @@ def test_every_cell_of_the_options_table(flag, level):
     valid = {(None, None): 0, ("0", None): 0, (None, "0"): 0, ("0", "0"): 0, ("1", None): 1}
     valid |= {("1", "1"): 1, ("1", "2"): 2, ("1", "3"): 3}
     if (flag, level) in valid:
-        assert Device.from_options("Ascend910B3", options) == Device("Ascend910B3", valid[flag, level])
+        assert Device.from_options("Ascend910B3", options) == Device(
+            "Ascend910B3", valid[flag, level]
+        )
         return
     if flag in ("2", "yes"):
         message = f"'{flag}' for {FLAG} is"
     else:
-        message = "both zero or both non-zero" if level in ("0", "1", "2", "3") else f"'{level}' for {LEVEL} is"
+        message = (
+            "both zero or both non-zero"
+            if level in ("0", "1", "2", "3")
+            else f"'{level}' for {LEVEL} is"
+        )
     with pytest.raises(jnpu.ArgumentError, match=f"E10001.*{message}"):
         Device.from_options("Ascend910B3", options)
 
@@ -129,11 +153,21 @@ real_div = ["f32", "int16"]
 def test_a_file_alone_adds_a_chip(tmp_path, saved):
     (path := tmp_path / "chip.toml").write_bytes(saved.encode())
     soc = load_soc(path)
-    assert (soc.name, soc.cube_cores, soc.vector_cores, soc.basis("cube_cores")) == ("mine", 12, 40, "assumed")
-    engines = [jnpu.route("real_div", dtype, device=Device(soc)).engine for dtype in ("int16", "float32", "float16")]
+    assert (soc.name, soc.cube_cores, soc.vector_cores, soc.basis("cube_cores")) == (
+        "mine",
+        12,
+        40,
+        "assumed",
+    )
+    engines = [
+        jnpu.route("real_div", dtype, device=Device(soc)).engine
+        for dtype in ("int16", "float32", "float16")
+    ]
     assert engines == ["aicore", "aicore", "aicpu"]
     five = jax.numpy.float32(5)
-    assert jnpu.ops.div(five, 3.0, device=Device(soc)) != jnpu.ops.div(five, 3.0, device=Device("Ascend910B3"))
+    assert jnpu.ops.div(five, 3.0, device=Device(soc)) != jnpu.ops.div(
+        five, 3.0, device=Device("Ascend910B3")
+    )
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,10 @@ def test_the_demo_shows_each_level_curing_one_more_column(run, chip):
 
 def test_socs_and_route(run):
     assert all(name in run("socs")[1] for name in (*jnpu.list_socs(), "not a real chip"))
-    rows = {line.split()[0]: line.split()[1:3] for line in run("route real_div INT32 i32")[1].splitlines()}
+    rows = {
+        line.split()[0]: line.split()[1:3]
+        for line in run("route real_div INT32 i32")[1].splitlines()
+    }
     assert [rows[f"ascend{chip}"] for chip in ("310p", "910b", "950")] == [
         ["aicpu", "int32"],
         ["aicore", "float32"],
@@ -54,9 +57,7 @@ def test_socs_and_route(run):
 
 
 def test_audit_exits_with_1_on_findings(run):
-    command = (
-        "audit model.py:project --input bf16[9216,512] --input bf16[4,9216] --in-axes None,0 --soc_version=Ascend910B3"
-    )
+    command = "audit model.py:project --input bf16[9216,512] --input bf16[4,9216] --in-axes None,0 --soc_version=Ascend910B3"
     status, text = run(f"{command} --deterministic=1 --deterministic_level=2")
     assert (status, "model.py:4" in text, "Ascend910B3 at level 2" in text) == (1, True, True)
     assert run(f"{command} --level 3")[0] == 0

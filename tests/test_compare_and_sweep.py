@@ -17,8 +17,17 @@ def test_compare_measures_each_kind_of_distance():
     x = np.array([[1, 2], [0, np.nan]], F32)
     y = np.array([[1, 2 + 2.0**-21], [-0.0, np.nan]], F32)
     result = compare(x, y)
-    assert (bool(result), result.count, result.changed, result.first_index) == (False, 2, 0.5, (0, 1))
-    assert (result.max_ulps, result.max_abs, result.max_rel) == (2, 2.0**-21, pytest.approx(2.0**-22))
+    assert (bool(result), result.count, result.changed, result.first_index) == (
+        False,
+        2,
+        0.5,
+        (0, 1),
+    )
+    assert (result.max_ulps, result.max_abs, result.max_rel) == (
+        2,
+        2.0**-21,
+        pytest.approx(2.0**-22),
+    )
     assert result.cosine == pytest.approx(1)
     assert compare(x, x.copy()).equal
     assert compare(np.array([1, 0], BF16), np.array([0, 1], BF16)).cosine == 0
@@ -43,7 +52,11 @@ def test_compare_names_the_leaf():
     y = jax.tree.map(lambda leaf: leaf if callable(leaf) else leaf.copy(), x)
     y["b"][0][-1] = 1
     result = compare(x, y)
-    assert (result.first_path, result.first_index, result.leaves["['a']"].equal) == ("['b'][0]", (2**18 + 4,), True)
+    assert (result.first_path, result.first_index, result.leaves["['a']"].equal) == (
+        "['b'][0]",
+        (2**18 + 4,),
+        True,
+    )
     with pytest.raises(jnpu.ArgumentError, match=r"f64\[3\] and f32\[3\] at \['a'\]"):
         compare(x, y | {"a": np.zeros(3, F32)})
     with pytest.raises(jnpu.ArgumentError, match=r"Only one of them has \['c'\]"):
@@ -56,7 +69,11 @@ def scattered(updates):
 
 def small_sweep(fn=scattered, runs=1301):
     return jnpu.sweep(
-        fn, normal(0, 64, 8), devices=[Device("910b"), Device("910b", 1)], runs=runs, key=jax.random.key(1)
+        fn,
+        normal(0, 64, 8),
+        devices=[Device("910b"), Device("910b", 1)],
+        runs=runs,
+        key=jax.random.key(1),
     )
 
 
@@ -67,10 +84,15 @@ def test_a_sweep_records_runs_that_can_be_replayed(caplog):
     assert sum("Compiling jit(one)" in message for message in caplog.messages) == 2
     assert list(result.distinct.values()) == [1301, 1]
     first, last = (
-        jnpu.emulate(scattered, Device("910b"), result.key(run))(normal(0, 64, 8))["sums"] for run in (0, 1300)
+        jnpu.emulate(scattered, Device("910b"), result.key(run))(normal(0, 64, 8))["sums"]
+        for run in (0, 1300)
     )
     table = result.to_pandas().set_index(["level", "run"])
-    assert table.loc[0, 1300].tolist()[-3:] == [changed(first, last), compare(first, last).max_ulps, last[0, 0]]
+    assert table.loc[0, 1300].tolist()[-3:] == [
+        changed(first, last),
+        compare(first, last).max_ulps,
+        last[0, 0],
+    ]
     assert (small_sweep(runs=3).records == result.records[:, :3]).all()
 
 
@@ -82,7 +104,9 @@ def test_two_processes_equal_one(tmp_path):
         f"jax.distributed.initialize({address!r}, 2, int(sys.argv[1]), coordinator_bind_address={address!r}); "
         "from test_compare_and_sweep import small_sweep; numpy.save(sys.argv[2], small_sweep().records)"
     )
-    commands = [[sys.executable, "-c", script, str(rank), tmp_path / f"{rank}.npy"] for rank in range(2)]
+    commands = [
+        [sys.executable, "-c", script, str(rank), tmp_path / f"{rank}.npy"] for rank in range(2)
+    ]
     workers = [subprocess.Popen(command, cwd=Path(__file__).parent) for command in commands]
     try:
         assert [worker.wait(120) for worker in workers] == [0, 0]
@@ -95,7 +119,11 @@ def test_two_processes_equal_one(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"runs": 10**9}, "past the limit"), ({"devices": []}, "at least one"), ({"devices": ["910b"]}, "not a Device")],
+    [
+        ({"runs": 10**9}, "past the limit"),
+        ({"devices": []}, "at least one"),
+        ({"devices": ["910b"]}, "not a Device"),
+    ],
 )
 def test_bad_sweeps(options, message):
     with pytest.raises(jnpu.Error, match=message):

@@ -17,8 +17,12 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_the_code_runs_and_prints_what_it_says(page, tmp_path, monkeypatch, capsys, everyday_promotion):
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+)
+def test_the_code_runs_and_prints_what_it_says(
+    page, tmp_path, monkeypatch, capsys, everyday_promotion
+):
     monkeypatch.chdir(tmp_path)
     Path("my_chip.toml").write_text("".join(blocks(page, "toml")))
     Path("model.py").write_text(code := "\n".join(blocks(page, "python")))
@@ -38,7 +42,11 @@ def test_links_lead_somewhere(page):
 def test_every_public_name_and_chip_field_is_documented():
     api, chips = ((ROOT / "docs" / name).read_text() for name in ("api.md", "chips.md"))
     names = [name for name in vars(jnpu) if name[0] != "_" and name != "importlib"]
-    names += [name for module in (jnpu.ops, jnpu.random, jnpu.races, jnpu.npu, jnpu.plot) for name in module.__all__]
+    names += [
+        name
+        for module in (jnpu.ops, jnpu.random, jnpu.races, jnpu.npu, jnpu.plot)
+        for name in module.__all__
+    ]
     assert [name for name in names if not re.search(rf"\b{name}\b", api)] == []
     operators = {f"aicore.{field.name}" for field in dataclasses.fields(jnpu.get_soc("toy").aicore)}
     fields = [field.rpartition(".")[2] for field in field_paths(jnpu.Soc) if field not in operators]

@@ -21,7 +21,9 @@ def lookup_loss(table, tokens, weights):
 
 
 def runs_differ(fn, device, *args):
-    first, again, second = (jax.tree.leaves(emulate(fn, device, key=key)(*args)) for key in (0, 0, 1))
+    first, again, second = (
+        jax.tree.leaves(emulate(fn, device, key=key)(*args)) for key in (0, 0, 1)
+    )
     assert_same_bits(first, again)
     return any(map(changed, first, second))
 
@@ -29,10 +31,13 @@ def runs_differ(fn, device, *args):
 def test_the_embedding_gradient_races_on_the_910b_at_level_0():
     args = normal(0, 8, 32), TOKENS, normal(1, 512, 32)
     verdicts = [
-        runs_differ(jax.grad(lookup_loss), Device(*where), *args) for where in (("910b", 0), ("910b", 1), ("950", 0))
+        runs_differ(jax.grad(lookup_loss), Device(*where), *args)
+        for where in (("910b", 0), ("910b", 1), ("950", 0))
     ]
     assert verdicts == [True, False, False]
-    with pytest.raises(jnpu.MissingKeyError, match=f"embedding_backward(?s:.*):{line_of(lookup_loss, 'return')}"):
+    with pytest.raises(
+        jnpu.MissingKeyError, match=f"embedding_backward(?s:.*):{line_of(lookup_loss, 'return')}"
+    ):
         emulate(jax.grad(lookup_loss), Device("910b"))(*args)
 
 
@@ -42,7 +47,9 @@ def test_spare_cache_slots():
 
     q, k, v = normal(0, 64), normal(1, 8192, 64), normal(2, 8192, 64)
     shares = [
-        changed(*(emulate(attend, Device("ascend910b", level))(q, k[:n], v[:n]) for n in (512, 8192)))
+        changed(
+            *(emulate(attend, Device("ascend910b", level))(q, k[:n], v[:n]) for n in (512, 8192))
+        )
         for level in (2, 3)
     ]
     assert shares[0] > 0.3
@@ -84,7 +91,10 @@ LABELS, LOGITS = TOKENS[:6], normal(0, 6, 8)
         (jax.grad(lambda x, y: x[np.arange(6), y].sum()), "unique_scatter"),
         (jax.grad(jax.jit(lambda x, y: x[jnp.arange(6), y].sum())), "unique_scatter"),
         (jax.grad(lambda x, y: jnp.take_along_axis(x, y[:, None], 1).sum()), "unique_scatter"),
-        (jax.grad(lambda x, y: jax.vmap(lambda row, label: row[label])(x, y).sum()), "unique_scatter"),
+        (
+            jax.grad(lambda x, y: jax.vmap(lambda row, label: row[label])(x, y).sum()),
+            "unique_scatter",
+        ),
         (jax.grad(lambda x, y: x[np.array([3, 0, 5])].sum()), "unique_scatter"),
         (lambda x, y: x.at[y].add(x, unique_indices=True), "unique_scatter"),
         (jax.grad(lambda x, y: x[np.array([3, 0, 3])].sum()), "embedding_backward"),
@@ -119,10 +129,17 @@ def test_each_racing_op_gets_its_own_key(loop):
             return lax.map(once, jnp.arange(2))
         if loop == "while":
             return lax.while_loop(
-                lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1].at[s[0]].set(once())), (0, jnp.zeros((2, 8, 32)))
+                lambda s: s[0] < 2,
+                lambda s: (s[0] + 1, s[1].at[s[0]].set(once())),
+                (0, jnp.zeros((2, 8, 32))),
             )[1]
         return jnp.stack(
-            [lax.cond(jnp.ones(()) > 0, once, lambda: jnp.zeros((8, 32))) if loop == "cond" else once(), once()]
+            [
+                lax.cond(jnp.ones(()) > 0, once, lambda: jnp.zeros((8, 32)))
+                if loop == "cond"
+                else once(),
+                once(),
+            ]
         )
 
     raced, ordered = (emulate(twice, Device("toy", level), key=0)() for level in (0, 1))
@@ -147,7 +164,11 @@ halved_gradient.defvjp(lambda x: (x, None), lambda _, g: (g / 2,))
 
 def awkward_loss(params, tokens):
     x = params["table"][tokens]
-    x, _ = lax.scan(lambda x, w: (jax.checkpoint(lambda x: jax.nn.gelu(x @ w))(x) + x, None), x, params["layers"])
+    x, _ = lax.scan(
+        lambda x, w: (jax.checkpoint(lambda x: jax.nn.gelu(x @ w))(x) + x, None),
+        x,
+        params["layers"],
+    )
     x = lax.cond(x[0, 0] > 0, jax.nn.relu, jnp.sin, halved_gradient(x))
     x = ops.rms_norm(x, params["layers"][0, 0], device=Device("toy"))
     return -jax.nn.log_softmax(x @ params["table"].T)[jnp.arange(len(tokens)), tokens].mean()
@@ -156,16 +177,29 @@ def awkward_loss(params, tokens):
 def test_grad_commutes_with_emulate():
     params, device = {"table": normal(0, 8, 40), "layers": normal(1, 2, 40, 40) / 6}, Device("toy")
     inside = emulate(jax.value_and_grad(awkward_loss), device, key=5)(params, TOKENS[:50])
-    assert_same_bits(jax.value_and_grad(emulate(awkward_loss, device, key=5))(params, TOKENS[:50]), inside)
-    assert_same_bits(jax.jit(jax.value_and_grad(emulate(awkward_loss, device, key=5)))(params, TOKENS[:50]), inside)
-    assert changed(emulate(jax.grad(awkward_loss), device, key=6)(params, TOKENS[:50])["table"], inside[1]["table"]) > 0
+    assert_same_bits(
+        jax.value_and_grad(emulate(awkward_loss, device, key=5))(params, TOKENS[:50]), inside
+    )
+    assert_same_bits(
+        jax.jit(jax.value_and_grad(emulate(awkward_loss, device, key=5)))(params, TOKENS[:50]),
+        inside,
+    )
+    assert (
+        changed(
+            emulate(jax.grad(awkward_loss), device, key=6)(params, TOKENS[:50])["table"],
+            inside[1]["table"],
+        )
+        > 0
+    )
 
 
 def test_gradients_reach_closed_over_values_and_second_order():
     x = normal(0, 40)
 
     def outer(wrap):
-        return jax.grad(lambda w: jax.grad(lambda v: wrap(lambda y: jnp.tanh(y @ w) * v)(x))(w[0]))(normal(1, 40) / 9)
+        return jax.grad(lambda w: jax.grad(lambda v: wrap(lambda y: jnp.tanh(y @ w) * v)(x))(w[0]))(
+            normal(1, 40) / 9
+        )
 
     np.testing.assert_allclose(outer(lambda f: emulate(f, TOY)), outer(lambda f: f), rtol=1e-4)
 
@@ -174,13 +208,20 @@ def test_a_thousand_keys_trace_once():
     chex.clear_trace_counter()
     gradient = jax.grad(chex.assert_max_traces(lookup_loss, n=1))
     args = jax.device_put((normal(0, 8, 32), TOKENS, normal(1, 512, 32)))
-    results = {np.asarray(emulate(gradient, Device("ascend910b"), key=run)(*args)).tobytes() for run in range(1000)}
+    results = {
+        np.asarray(emulate(gradient, Device("ascend910b"), key=run)(*args)).tobytes()
+        for run in range(1000)
+    }
     assert len(results) == 1000
 
 
 def test_static_leaves_pass_in_and_out():
     def fn(batch, *, mode, times):
-        return {"y": batch["x"] * times if mode == "scale" else batch["x"], "mode": mode, "none": None}
+        return {
+            "y": batch["x"] * times if mode == "scale" else batch["x"],
+            "mode": mode,
+            "none": None,
+        }
 
     for times in (0.0, -0.0, 2):
         result = emulate(fn, TOY)({"x": np.ones(2, F32), "name": {1, 2}}, mode="scale", times=times)
@@ -193,7 +234,9 @@ def test_numpy_default_dtypes_act_as_in_plain_jax():
         return jnp.tanh(x[tokens] @ x.T)
 
     x, tokens = np.random.default_rng(0).normal(size=(5, 3)), np.arange(4)
-    assert_same_bits(emulate(fn, TOY)(x, tokens), emulate(fn, TOY)(x.astype(F32), tokens.astype(np.int32)))
+    assert_same_bits(
+        emulate(fn, TOY)(x, tokens), emulate(fn, TOY)(x.astype(F32), tokens.astype(np.int32))
+    )
 
 
 def scoped(x, w):
@@ -205,13 +248,20 @@ def scoped(x, w):
 
 @pytest.mark.parametrize(
     ("levels", "expected"),
-    [({}, (1, 1)), ({"attn": 3}, (3, 1)), ({"block": 3}, (3, 3)), ({"block": 3, "block/attn": 0}, (0, 3))],
+    [
+        ({}, (1, 1)),
+        ({"attn": 3}, (3, 1)),
+        ({"block": 3}, (3, 3)),
+        ({"block": 3, "block/attn": 0}, (0, 3)),
+    ],
 )
 def test_levels_by_scope(levels, expected, caplog):
     x, w = normal(0, 2, 200), normal(1, 200, 70)
     with caplog.at_level(logging.INFO, "jnpu"):
         results = emulate(scoped, TOY, levels=levels)(x, w)
-    assert_same_bits(results, tuple(ops.matmul(x, w, device=Device("toy", level)) for level in expected))
+    assert_same_bits(
+        results, tuple(ops.matmul(x, w, device=Device("toy", level)) for level in expected)
+    )
     assert [message.partition(" (")[0] for message in caplog.messages] == [
         f"node {scope}/matmul: deterministic={int(level > 0)}, level={level}"
         for scope, level in zip(("block/attn", "block"), expected)
@@ -231,7 +281,8 @@ def spectrum(x):
 def test_an_unmodelled_primitive_is_an_error_unless_left_to_the_host():
     x = normal(0, 8)
     with pytest.raises(
-        jnpu.UnmodelledOpError, match=rf"fft.*host=\['fft'\](?s:.*)test_emulate.py:{line_of(spectrum, 'return')}"
+        jnpu.UnmodelledOpError,
+        match=rf"fft.*host=\['fft'\](?s:.*)test_emulate.py:{line_of(spectrum, 'return')}",
     ):
         emulate(spectrum, TOY)(x)
     assert_same_bits(emulate(spectrum, TOY, host=["fft"])(x), spectrum(x))
@@ -279,8 +330,14 @@ def test_collectives_under_shard_map(inside):
         return lax.psum(y, "ranks"), lax.psum_scatter(y, "ranks", tiled=True)
 
     def sharded(fn):
-        return jax.shard_map(fn, mesh=MESH, in_specs=(jax.P("ranks"), jax.P()), out_specs=(jax.P(), jax.P("ranks")))
+        return jax.shard_map(
+            fn, mesh=MESH, in_specs=(jax.P("ranks"), jax.P()), out_specs=(jax.P(), jax.P("ranks"))
+        )
 
-    results = (emulate(sharded(body), TOY) if inside else jax.jit(sharded(emulate(body, TOY))))(x, w)
-    expected = ops.all_reduce(np.stack([np.asarray(ops.matmul(part, w, device=TOY)) * 3 * 3 for part in x]), device=TOY)
+    results = (emulate(sharded(body), TOY) if inside else jax.jit(sharded(emulate(body, TOY))))(
+        x, w
+    )
+    expected = ops.all_reduce(
+        np.stack([np.asarray(ops.matmul(part, w, device=TOY)) * 3 * 3 for part in x]), device=TOY
+    )
     assert_same_bits(results, (expected, expected))

@@ -25,7 +25,11 @@ def assert_agrees(fn, *args, tolerance=2e-4):
         if eqx.is_array(b):
             assert (a.shape, a.dtype) == (b.shape, b.dtype), path
             np.testing.assert_allclose(
-                np.asarray(a, complex), np.asarray(b, complex), tolerance, tolerance, err_msg=str(path)
+                np.asarray(a, complex),
+                np.asarray(b, complex),
+                tolerance,
+                tolerance,
+                err_msg=str(path),
             )
 
 
@@ -39,19 +43,43 @@ def pool(x, start, op, padding="SAME"):
 
 GROUPS = {
     "unary": lambda x: named(
-        jnp, "abs sign floor ceil round trunc square cbrt reciprocal deg2rad isnan signbit nan_to_num", x
+        jnp,
+        "abs sign floor ceil round trunc square cbrt reciprocal deg2rad isnan signbit nan_to_num",
+        x,
     ),
-    "smooth": lambda x: named(jnp, "exp exp2 expm1 sin cos tan sinh cosh tanh arctan arcsinh sinc", x),
-    "restricted": lambda x: named(jnp, "log log2 log10 log1p sqrt arcsin arccos arctanh", jax.nn.sigmoid(x) * 0.9),
+    "smooth": lambda x: named(
+        jnp, "exp exp2 expm1 sin cos tan sinh cosh tanh arctan arcsinh sinc", x
+    ),
+    "restricted": lambda x: named(
+        jnp, "log log2 log10 log1p sqrt arcsin arccos arctanh", jax.nn.sigmoid(x) * 0.9
+    ),
     "binary": lambda x: named(
-        jnp, "add subtract multiply divide floor_divide mod maximum minimum power", abs(x) + 0.3, x[0]
+        jnp,
+        "add subtract multiply divide floor_divide mod maximum minimum power",
+        abs(x) + 0.3,
+        x[0],
     ),
-    "more binary": lambda x: named(jnp, "hypot arctan2 logaddexp copysign heaviside less isclose", x, x[0]),
-    "powers": lambda x: [x**2, x**3, x**-2, x**0, 2**x, abs(x) ** 0.5, x ** jnp.arange(6), jnp.polyval(x[0], x)],
+    "more binary": lambda x: named(
+        jnp, "hypot arctan2 logaddexp copysign heaviside less isclose", x, x[0]
+    ),
+    "powers": lambda x: [
+        x**2,
+        x**3,
+        x**-2,
+        x**0,
+        2**x,
+        abs(x) ** 0.5,
+        x ** jnp.arange(6),
+        jnp.polyval(x[0], x),
+    ],
     "reductions": lambda x: named(
-        jnp, "sum mean prod var std max argmin ptp median cumsum cumprod nansum nanmean average count_nonzero trace", x
+        jnp,
+        "sum mean prod var std max argmin ptp median cumsum cumprod nansum nanmean average count_nonzero trace",
+        x,
     ),
-    "along an axis": lambda x: named(jnp, "sum mean prod var min argmax cumsum cumprod sort argsort flip diff", x, 1),
+    "along an axis": lambda x: named(
+        jnp, "sum mean prod var min argmax cumsum cumprod sort argsort flip diff", x, 1
+    ),
     "products": lambda x: [
         x @ x.T,
         x.T @ x,
@@ -100,9 +128,13 @@ GROUPS = {
         jax.vmap(lambda row, i: row.at[i].add(1))(x[:3], np.stack([INDEX] * 3)),
     ],
     "activations": lambda x: named(
-        jax.nn, "relu relu6 gelu silu elu selu celu leaky_relu softplus soft_sign sigmoid hard_swish mish", x
+        jax.nn,
+        "relu relu6 gelu silu elu selu celu leaky_relu softplus soft_sign sigmoid hard_swish mish",
+        x,
     ),
-    "normalizers": lambda x: named(jax.nn, "log_sigmoid glu softmax log_softmax logsumexp standardize", x),
+    "normalizers": lambda x: named(
+        jax.nn, "log_sigmoid glu softmax log_softmax logsumexp standardize", x
+    ),
     "special": lambda x: [
         jax.nn.gelu(x, False),
         jax.scipy.special.ndtr(x),
@@ -167,13 +199,17 @@ CONVOLUTIONS = {
     "grouped and dilated": lambda x: lax.conv_general_dilated(
         x, x[:, :2, :2, :2], (1, 1), [(2, -1), (0, 1)], (2, 1), (1, 2), feature_group_count=2
     ),
-    "batch groups": lambda x: lax.conv_general_dilated(x, x[:, :, :2, :2], (1, 1), "VALID", batch_group_count=2),
+    "batch groups": lambda x: lax.conv_general_dilated(
+        x, x[:, :, :2, :2], (1, 1), "VALID", batch_group_count=2
+    ),
     "transposed": lambda x: lax.conv_transpose(x, x[:2, :2, :6], (2, 2), "SAME"),
     "1-d and 3-d": lambda x: (
         lax.conv(x[0], x[1, :, :, :2], (1,), "SAME").sum()
         + lax.conv(x[None], x[None, :, :2, :2, :2], (1, 1, 1), "VALID")
     ),
-    "pooling": lambda x: pool(x, 0.0, lax.add) + pool(x, -jnp.inf, lax.max) * pool(x, jnp.inf, lax.min),
+    "pooling": lambda x: (
+        pool(x, 0.0, lax.add) + pool(x, -jnp.inf, lax.max) * pool(x, jnp.inf, lax.min)
+    ),
     "batched product": lambda x: lax.dot_general(x, x, (((3, 1), (3, 0)), ((2,), (2,)))),
 }
 
@@ -188,7 +224,9 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, tokens):
         x = nn.Embed(11, 16)(tokens)
-        x = x + nn.MultiHeadDotProductAttention(2)(nn.LayerNorm()(x), mask=nn.make_causal_mask(tokens))
+        x = x + nn.MultiHeadDotProductAttention(2)(
+            nn.LayerNorm()(x), mask=nn.make_causal_mask(tokens)
+        )
         return x + nn.Dense(16)(nn.gelu(nn.Dense(32)(nn.RMSNorm()(x))))
 
 
@@ -209,7 +247,10 @@ class ConvNet(nn.Module):
 )
 def test_flax_models(model, x):
     params = jax.jit(model.init)(jax.random.key(0), x)
-    assert_agrees(lambda p: (model.apply(p, x), jax.grad(lambda p: jnp.sin(model.apply(p, x)).mean())(p)), params)
+    assert_agrees(
+        lambda p: (model.apply(p, x), jax.grad(lambda p: jnp.sin(model.apply(p, x)).mean())(p)),
+        params,
+    )
 
 
 class EquinoxBlock(eqx.Module):
@@ -228,23 +269,34 @@ def test_equinox_models(name):
     mlp = eqx.nn.MLP(6, 6, 16, 2, key=key)
     model, x = {
         "mlp": (mlp, X),
-        "block": (EquinoxBlock(eqx.nn.MultiheadAttention(2, 6, key=key), eqx.nn.LayerNorm(6), mlp), IMAGE[0]),
+        "block": (
+            EquinoxBlock(eqx.nn.MultiheadAttention(2, 6, key=key), eqx.nn.LayerNorm(6), mlp),
+            IMAGE[0],
+        ),
         "convnet": (
-            eqx.nn.Sequential([eqx.nn.Conv2d(4, 3, 2, key=key), eqx.nn.MaxPool2d(2), eqx.nn.AvgPool2d(2)]),
+            eqx.nn.Sequential(
+                [eqx.nn.Conv2d(4, 3, 2, key=key), eqx.nn.MaxPool2d(2), eqx.nn.AvgPool2d(2)]
+            ),
             IMAGE,
         ),
     }[name]
-    assert_agrees(eqx.filter_value_and_grad(lambda model: jnp.sin(jax.vmap(model)(x)).mean()), model)
+    assert_agrees(
+        eqx.filter_value_and_grad(lambda model: jnp.sin(jax.vmap(model)(x)).mean()), model
+    )
     np.testing.assert_allclose(emulate(model, DEVICE)(x[0]), model(x[0]), 1e-4, 1e-4)
 
 
 def test_an_optax_step():
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(optax.cosine_decay_schedule(1e-2, 10)))
+    optimizer = optax.chain(
+        optax.clip_by_global_norm(1.0), optax.adamw(optax.cosine_decay_schedule(1e-2, 10))
+    )
     params = {"w": normal(0, 6, 3), "b": np.zeros(3, F32)}
 
     def step(params, state):
         def loss(p):
-            return optax.softmax_cross_entropy_with_integer_labels(X[:3] @ p["w"] + p["b"], INDEX).mean()
+            return optax.softmax_cross_entropy_with_integer_labels(
+                X[:3] @ p["w"] + p["b"], INDEX
+            ).mean()
 
         updates, state = optimizer.update(jax.grad(loss)(params), state, params)
         return optax.apply_updates(params, updates), state

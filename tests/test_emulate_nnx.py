@@ -5,13 +5,17 @@ from helpers import normal
 
 from jnpu import ArgumentError, Device, emulate
 
-nnx = pytest.importorskip("flax.nnx", reason="this Flax does not support this JAX", exc_type=ImportError)
+nnx = pytest.importorskip(
+    "flax.nnx", reason="this Flax does not support this JAX", exc_type=ImportError
+)
 pytestmark = pytest.mark.usefixtures("everyday_promotion")
 DEVICE, X = Device("ascend950", 1), normal(0, 4, 6)
 
 
 def test_a_flax_nnx_module_is_a_function():
-    model = nnx.Sequential(nnx.Linear(6, 8, rngs=nnx.Rngs(0)), nnx.gelu, nnx.LayerNorm(8, rngs=nnx.Rngs(0)))
+    model = nnx.Sequential(
+        nnx.Linear(6, 8, rngs=nnx.Rngs(0)), nnx.gelu, nnx.LayerNorm(8, rngs=nnx.Rngs(0))
+    )
     np.testing.assert_allclose(emulate(model, DEVICE)(X), model(X), 1e-4, 1e-4)
 
 

@@ -19,7 +19,8 @@ from jnpu import Device
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CONFIG = llama.Config(layers=2, width=128, hidden=160, heads=4, kv_heads=2, vocabulary=300)
 needs_torch = pytest.mark.skipif(
-    not all(map(importlib.util.find_spec, ("torchax", "transformers"))), reason="needs the torch extra and transformers"
+    not all(map(importlib.util.find_spec, ("torchax", "transformers"))),
+    reason="needs the torch extra and transformers",
 )
 
 
@@ -28,14 +29,18 @@ def test_a_prompt_is_independent_of_its_batch_and_cache_at_level_3():
     results = generate.variations(Device("toy", 3), CONFIG, weights, prompt, steps=2)
     assert [changed(results["alone"], other) for other in results.values()] == [0] * 4
     alone, among = (
-        generate.greedy(Device("toy", 1), CONFIG, weights, np.tile(prompt, (n, 1)), 1, 11)[-1] for n in (1, 8)
+        generate.greedy(Device("toy", 1), CONFIG, weights, np.tile(prompt, (n, 1)), 1, 11)[-1]
+        for n in (1, 8)
     )
     assert changed(alone, among) > 0
 
 
 def test_a_checkpoint_loads_from_a_folder(tmp_path):
     weights = llama.random_weights(CONFIG)
-    tensors = {"model.embed_tokens.weight": weights["embedding"], "model.norm.weight": weights["norm"]}
+    tensors = {
+        "model.embed_tokens.weight": weights["embedding"],
+        "model.norm.weight": weights["norm"],
+    }
     for ours, names in llama._NAMES.items():
         for i, joined in enumerate(weights["layers"][ours]):
             parts = jnp.split(joined.T, [128, 192] if ours == "qkv" else len(names))
@@ -63,13 +68,17 @@ def test_training_repeats_at_level_1_only(capsys):
 def test_the_large_llama_is_audited_from_shapes():
     report = audit_llama.audit("ascend950", layers=3)
     down = [f for f in report.findings if f.source.line == line_of(llama.layer, '"down"')]
-    assert [(finding.axis, finding.count, finding.scope) for finding in down] == [("position", 3, "mlp")]
+    assert [(finding.axis, finding.count, finding.scope) for finding in down] == [
+        ("position", 3, "mlp")
+    ]
     assert report.cure == 3
 
 
 def run_example(*command):
     """In a process of its own, where torch's import warnings and the strict JAX settings do not apply."""
-    return subprocess.run([sys.executable, *command], cwd=EXAMPLES, capture_output=True, text=True, check=True).stdout
+    return subprocess.run(
+        [sys.executable, *command], cwd=EXAMPLES, capture_output=True, text=True, check=True
+    ).stdout
 
 
 @needs_torch
@@ -93,4 +102,9 @@ print(jnpu.compare(emulated, model(x).detach().numpy()).max_abs)
 
 @needs_torch
 def test_the_card_owners_script_runs_on_a_cpu():
-    assert run_example("reveal_device.py", "--device", "cpu", "--sizes", "40").count("of 40 terms, planned as") == 2
+    assert (
+        run_example("reveal_device.py", "--device", "cpu", "--sizes", "40").count(
+            "of 40 terms, planned as"
+        )
+        == 2
+    )

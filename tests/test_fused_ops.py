@@ -12,7 +12,9 @@ from reference import rounded
 import jnpu
 from jnpu import Device, Order, ops
 
-DEVICES = st.sampled_from([Device("toy"), Device("toy", 3), Device("ascend910b", 1), Device("ascend950", 2)])
+DEVICES = st.sampled_from(
+    [Device("toy"), Device("toy", 3), Device("ascend910b", 1), Device("ascend950", 2)]
+)
 DTYPES = st.sampled_from(FLOATS)
 
 
@@ -21,14 +23,30 @@ def elementary(fn, x):
     return np.asarray(jnpu.emulate(fn, Device("ascend950"))(x))
 
 
-@given(DEVICES, DTYPES, st.sampled_from([1, 3, 8, 16, 65, 300]), st.sampled_from([0, 1]), st.booleans(), st.booleans())
+@given(
+    DEVICES,
+    DTYPES,
+    st.sampled_from([1, 3, 8, 16, 65, 300]),
+    st.sampled_from([0, 1]),
+    st.booleans(),
+    st.booleans(),
+)
 def test_softmax_equals_the_reference(device, dtype, terms, axis, log, special):
-    x, op = (np.moveaxis(spiced(0, (terms, 5), dtype, special), 0, axis), ops.log_softmax if log else ops.softmax)
+    x, op = (
+        np.moveaxis(spiced(0, (terms, 5), dtype, special), 0, axis),
+        ops.log_softmax if log else ops.softmax,
+    )
     wide = reference.flush(x.astype(F32))
     shifted = rounded(np.subtract, wide, wide.max(axis, keepdims=True))
     weights = elementary(jnp.exp, shifted)
-    total = np.expand_dims(reference.total(weights, axis, jnpu.plan(op, x, axis, device=device).order), axis)
-    expected = rounded(np.subtract, shifted, elementary(jnp.log, total)) if log else rounded(np.divide, weights, total)
+    total = np.expand_dims(
+        reference.total(weights, axis, jnpu.plan(op, x, axis, device=device).order), axis
+    )
+    expected = (
+        rounded(np.subtract, shifted, elementary(jnp.log, total))
+        if log
+        else rounded(np.divide, weights, total)
+    )
     assert_same_bits(op(x, axis, device=device), reference.store(expected, dtype))
 
 
@@ -37,14 +55,20 @@ def test_softmax_switches_far_from_small_batches(chip, switch):
     x = normal(0, switch, 8)
 
     def share(level, rows):
-        return changed(*(ops.softmax(x[:count], device=Device(chip, level))[:50] for count in (50, rows)))
+        return changed(
+            *(ops.softmax(x[:count], device=Device(chip, level))[:50] for count in (50, rows))
+        )
 
     assert share(2, switch - 1) == share(3, switch) == 0 < share(2, switch)
 
 
 @given(DEVICES, DTYPES, st.sampled_from([1, 7, 64, 200, 2100]), st.booleans(), st.booleans())
 def test_norms_equal_the_reference(device, dtype, terms, layer, special):
-    x, gamma, beta = spiced(0, (2, 3, terms), dtype, special), spiced(1, terms, F32), spiced(2, terms, dtype)
+    x, gamma, beta = (
+        spiced(0, (2, 3, terms), dtype, special),
+        spiced(1, terms, F32),
+        spiced(2, terms, dtype),
+    )
     op, parameters = (ops.layer_norm, (gamma, beta)) if layer else (ops.rms_norm, (gamma,))
     order = jnpu.plan(op, x, *parameters, device=device).order
 
@@ -53,7 +77,9 @@ def test_norms_equal_the_reference(device, dtype, terms, layer, special):
 
     y = reference.flush(x.astype(F32))
     y = rounded(np.subtract, y, mean(y)) if layer else y
-    scale = rounded(np.divide, 1, rounded(np.sqrt, rounded(np.add, mean(rounded(np.multiply, y, y)), 1e-3)))
+    scale = rounded(
+        np.divide, 1, rounded(np.sqrt, rounded(np.add, mean(rounded(np.multiply, y, y)), 1e-3))
+    )
     y = rounded(np.multiply, rounded(np.multiply, y, scale), gamma)
     y = rounded(np.add, y, beta) if layer else y
     assert_same_bits(op(x, *parameters, device=device, eps=1e-3), reference.store(y, dtype))
@@ -71,7 +97,9 @@ def test_where_the_rms_norm_changes_its_tree():
 def attention_reference(q, k, v, visible, plan):
     (keys, head), vector, dtype = plan.stages, plan.device.soc.vector, q.dtype
     k, v = (np.repeat(x.astype(F32), q.shape[0] // k.shape[0], 0) for x in (k, v))
-    scores = rounded(np.multiply, reference.products(q.astype(F32), k.mT, head.order), q.shape[-1] ** -0.5)
+    scores = rounded(
+        np.multiply, reference.products(q.astype(F32), k.mT, head.order), q.shape[-1] ** -0.5
+    )
     scores, partials = np.where(visible, scores, -np.inf), []
 
     def decay(old, new):
@@ -85,12 +113,19 @@ def attention_reference(q, k, v, visible, plan):
             p, old = decay(scores[..., block], new), decay(top, new)
             row_sum = reference.total(p, -1, Order(lanes=vector.lanes, tree="fold"))[..., None]
             weight = reference.add(rounded(np.multiply, weight, old), row_sum)
-            product = reference.products(reference.store(p, dtype).astype(F32), v[:, block], head.order)
+            product = reference.products(
+                reference.store(p, dtype).astype(F32), v[:, block], head.order
+            )
             top, value = new, reference.add(rounded(np.multiply, value, old), product)
         partials.append((top, weight, value))
     top = np.max([partial[0] for partial in partials], 0)
-    weight, value = (reference.chain([rounded(np.multiply, p[i], decay(p[0], top)) for p in partials]) for i in (1, 2))
-    return reference.store(np.where(weight == 0, 0, reference.flush(rounded(np.divide, value, weight))), dtype)
+    weight, value = (
+        reference.chain([rounded(np.multiply, p[i], decay(p[0], top)) for p in partials])
+        for i in (1, 2)
+    )
+    return reference.store(
+        np.where(weight == 0, 0, reference.flush(rounded(np.divide, value, weight))), dtype
+    )
 
 
 @settings(max_examples=12)
@@ -104,17 +139,28 @@ def attention_reference(q, k, v, visible, plan):
 )
 def test_attention_equals_the_reference(device, dtype, heads, tokens, causal, masked):
     q = normal(0, heads[0], tokens[0], 8, dtype=dtype)
-    k, v = normal(1, heads[1], tokens[1], 8, dtype=dtype), normal(2, heads[1], tokens[1], 3, dtype=dtype)
+    k, v = (
+        normal(1, heads[1], tokens[1], 8, dtype=dtype),
+        normal(2, heads[1], tokens[1], 3, dtype=dtype),
+    )
     mask = np.random.default_rng(0).random((heads[0], *tokens)) < 0.6 if masked else None
-    visible = (np.tri(*tokens, tokens[1] - tokens[0], bool) if causal else True) & (mask if masked else True)
+    visible = (np.tri(*tokens, tokens[1] - tokens[0], bool) if causal else True) & (
+        mask if masked else True
+    )
     plan = jnpu.plan(ops.attention, q, k, v, device=device)
     assert_same_bits(
-        ops.attention(q, k, v, device=device, mask=mask, causal=causal), attention_reference(q, k, v, visible, plan)
+        ops.attention(q, k, v, device=device, mask=mask, causal=causal),
+        attention_reference(q, k, v, visible, plan),
     )
 
 
 def test_a_float_mask_of_minus_infinity_equals_a_boolean_one():
-    q, k, keep, device = normal(0, 2, 2, 3, 8), normal(1, 2, 2, 40, 8), np.arange(40) % 3 > 0, Device("toy")
+    q, k, keep, device = (
+        normal(0, 2, 2, 3, 8),
+        normal(1, 2, 2, 40, 8),
+        np.arange(40) % 3 > 0,
+        Device("toy"),
+    )
     additive = ops.attention(q, k, k, device=device, mask=np.where(keep, 0, -np.inf).astype(F32))
     assert_same_bits(additive, ops.attention(q, k, k, device=device, mask=keep))
     assert changed(additive, ops.attention(q, k, k, device=device)) > 0.9
@@ -123,7 +169,11 @@ def test_a_float_mask_of_minus_infinity_equals_a_boolean_one():
 def test_level_3_attention_spans_match_the_published_counts():
     for keys, spans in ((2048, 16), (4096, 32), (5120, 20), (8192, 32)):
         plan = jnpu.plan(
-            ops.attention, spec(1, 1, 64), spec(1, keys, 64), spec(1, keys, 64), device=Device("ascend950", 3)
+            ops.attention,
+            spec(1, 1, 64),
+            spec(1, keys, 64),
+            spec(1, keys, 64),
+            device=Device("ascend950", 3),
         )
         assert -(-keys // plan.order.span) == spans
 
@@ -133,20 +183,42 @@ def test_prefill_chunks_and_decode(level):
     q, k, v = (normal(seed, 12, 400, 64) for seed in range(3))
 
     def attend(begin, end):
-        return ops.attention(q[:, begin:end], k[:, :end], v[:, :end], device=Device("ascend910b", level), causal=True)
+        return ops.attention(
+            q[:, begin:end], k[:, :end], v[:, :end], device=Device("ascend910b", level), causal=True
+        )
 
     prefill = attend(0, 400)
     # Each cache length compiles anew, so take only chunks and tokens that lie past a block's edge.
-    chunks = [jnpu.compare(attend(b, b + 37).swapaxes(0, 1), prefill[:, b : b + 37].swapaxes(0, 1)) for b in (111, 222)]
-    decoded = [jnpu.compare(attend(token, token + 1), prefill[:, token : token + 1]) for token in (200, 399)]
+    chunks = [
+        jnpu.compare(attend(b, b + 37).swapaxes(0, 1), prefill[:, b : b + 37].swapaxes(0, 1))
+        for b in (111, 222)
+    ]
+    decoded = [
+        jnpu.compare(attend(token, token + 1), prefill[:, token : token + 1])
+        for token in (200, 399)
+    ]
     assert all(chunks) == all(decoded) == (level == 3)
-    assert level == 3 or 111 + chunks[0].first_index[0] >= 128  # The first token with a second block.
+    assert (
+        level == 3 or 111 + chunks[0].first_index[0] >= 128
+    )  # The first token with a second block.
 
 
 @settings(max_examples=12)
-@given(DEVICES, DTYPES, st.integers(1, 2), st.integers(1, 2), st.integers(0, 2), st.integers(1, 2), st.booleans())
+@given(
+    DEVICES,
+    DTYPES,
+    st.integers(1, 2),
+    st.integers(1, 2),
+    st.integers(0, 2),
+    st.integers(1, 2),
+    st.booleans(),
+)
 def test_conv2d_equals_the_reference(device, dtype, stride, dilation, padding, groups, biased):
-    x, w, bias = spiced(0, (2, 6, 7, 6), dtype), spiced(1, (4, 6 // groups, 3, 2), dtype), spiced(2, 4, F32)
+    x, w, bias = (
+        spiced(0, (2, 6, 7, 6), dtype),
+        spiced(1, (4, 6 // groups, 3, 2), dtype),
+        spiced(2, 4, F32),
+    )
     options = {
         "stride": stride,
         "dilation": dilation,
@@ -156,15 +228,25 @@ def test_conv2d_equals_the_reference(device, dtype, stride, dilation, padding, g
     }
     order, cube = jnpu.plan(ops.conv2d, x, w, device=device, **options).order, device.soc.cube
     lowered = dtype == F32 and not cube.float32_conv
-    a, b = (reference.hf32(y, cube.hf32_bits, cube.hf32_ties) if lowered else y.astype(F32) for y in (x, w))
+    a, b = (
+        reference.hf32(y, cube.hf32_bits, cube.hf32_ties) if lowered else y.astype(F32)
+        for y in (x, w)
+    )
     padded = np.pad(a, [(0, 0), (0, 0), (padding, padding), (padding, padding)])
-    views = np.lib.stride_tricks.sliding_window_view(padded, (2 * dilation + 1, dilation + 1), (2, 3))
+    views = np.lib.stride_tricks.sliding_window_view(
+        padded, (2 * dilation + 1, dilation + 1), (2, 3)
+    )
     views = views[:, :, ::stride, ::stride, ::dilation, ::dilation].transpose(0, 2, 3, 4, 5, 1)
     parts = [
         reference.products(
-            v.reshape(*v.shape[:3], -1), k.transpose(2, 3, 1, 0).reshape(-1, len(k)), order, start * biased
+            v.reshape(*v.shape[:3], -1),
+            k.transpose(2, 3, 1, 0).reshape(-1, len(k)),
+            order,
+            start * biased,
         )
-        for v, k, start in zip(np.split(views, groups, -1), np.split(b, groups), np.split(bias, groups))
+        for v, k, start in zip(
+            np.split(views, groups, -1), np.split(b, groups), np.split(bias, groups)
+        )
     ]
     expected = reference.store(np.concatenate(parts, -1).transpose(0, 3, 1, 2), dtype)
     assert_same_bits(ops.conv2d(x, w, device=device, **options), expected)
@@ -172,12 +254,19 @@ def test_conv2d_equals_the_reference(device, dtype, stride, dilation, padding, g
 
 def test_float32_convolution_on_the_910b_must_be_lowered():
     with pytest.raises(jnpu.DtypeError, match="conv_hf32=True or allow_fp16=True"):
-        ops.conv2d(normal(0, 1, 1, 3, 3), normal(1, 1, 1, 2, 2), device=Device("ascend910b", conv_hf32=False))
+        ops.conv2d(
+            normal(0, 1, 1, 3, 3),
+            normal(1, 1, 1, 2, 2),
+            device=Device("ascend910b", conv_hf32=False),
+        )
 
 
 def plain_attention(q, k, v, bias):
     k, v = (jnp.repeat(x, 2, -3) for x in (k, v))
-    return jax.nn.softmax(jnp.where(np.tri(5, 40, 35, bool), q @ k.mT / 8**0.5 + bias[None], -jnp.inf)) @ v
+    return (
+        jax.nn.softmax(jnp.where(np.tri(5, 40, 35, bool), q @ k.mT / 8**0.5 + bias[None], -jnp.inf))
+        @ v
+    )
 
 
 def standardized(x, eps):
@@ -217,9 +306,12 @@ CASES = {
         [(4, 5, 8), (2, 40, 8), (2, 40, 8), (5, 40)],
     ),
     "conv2d": (
-        lambda d, x, w, b: ops.conv2d(x, w, bias=b, stride=(2, 3), padding="same", dilation=(1, 2), groups=2, device=d),
+        lambda d, x, w, b: ops.conv2d(
+            x, w, bias=b, stride=(2, 3), padding="same", dilation=(1, 2), groups=2, device=d
+        ),
         lambda x, w, b: (
-            lax.conv_general_dilated(x, w, (2, 3), "SAME", None, (1, 2), feature_group_count=2) + b[None, :, None, None]
+            lax.conv_general_dilated(x, w, (2, 3), "SAME", None, (1, 2), feature_group_count=2)
+            + b[None, :, None, None]
         ),
         [(2, 4, 7, 8), (6, 2, 3, 2), (6,)],
     ),
@@ -234,9 +326,15 @@ CASES = {
         [(3,), (5,)],
     ),
     "all_reduce": (lambda d, x: ops.all_reduce(x, device=d), lambda x: x.sum(0), [(4, 6)]),
-    "reduce_scatter": (lambda d, x: ops.reduce_scatter(x, device=d), lambda x: x.sum(0).reshape(3, 2), [(3, 6)]),
+    "reduce_scatter": (
+        lambda d, x: ops.reduce_scatter(x, device=d),
+        lambda x: x.sum(0).reshape(3, 2),
+        [(3, 6)],
+    ),
     "arithmetic": (
-        lambda d, a, b: ops.div(ops.mul(ops.sub(2, a, device=d), b, device=d), ops.add(b, 9.0, device=d), device=d),
+        lambda d, a, b: ops.div(
+            ops.mul(ops.sub(2, a, device=d), b, device=d), ops.add(b, 9.0, device=d), device=d
+        ),
         lambda a, b: (2 - a) * b[None] / (b[None] + 9),
         [(3, 4), (4,)],
     ),
@@ -252,7 +350,10 @@ def test_values_and_derivatives_agree_with_plain_jax(name):
         result, tangent = jax.jvp(fn, args, args)
         return result, tangent, jax.vjp(fn, *args)[1](jnp.asarray(normal(9, *result.shape)))
 
-    results = [jax.jit(lambda fn=fn: everything(fn))() for fn in (lambda *xs: ours(Device("toy", 1), *xs), plain)]
+    results = [
+        jax.jit(lambda fn=fn: everything(fn))()
+        for fn in (lambda *xs: ours(Device("toy", 1), *xs), plain)
+    ]
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), *results)
 
 
@@ -266,12 +367,16 @@ def test_every_way_in_gives_the_same_bits(name):
         assert_same_bits(ours(device, *args), eager)
     for position in {0, len(args) - 1}:
         stacked = np.stack([args[position] * 2, args[position], args[position] * 3], -1)
-        mapped = jax.vmap(lambda x, i=position: ours(device, *args[:i], x, *args[i + 1 :]), -1)(stacked)
+        mapped = jax.vmap(lambda x, i=position: ours(device, *args[:i], x, *args[i + 1 :]), -1)(
+            stacked
+        )
         assert_same_bits(mapped[1], eager)
         assert changed(mapped[0], eager) > 0
 
 
-@pytest.mark.parametrize("name", ["matmul", "rms_norm", "attention", "conv2d", "index_add", "arithmetic"])
+@pytest.mark.parametrize(
+    "name", ["matmul", "rms_norm", "attention", "conv2d", "index_add", "arithmetic"]
+)
 def test_gradients_through_vmap_and_second_derivatives(name):
     ours, plain, shapes = CASES[name]
     first, *rest = (jnp.asarray(normal(seed, *shape)) for seed, shape in enumerate(shapes))
@@ -297,7 +402,9 @@ def test_weight_gradients_race_on_the_910b_at_level_0_only(op):
     w = normal(1, 3, 2, 2, 8)
 
     def share(chip, level):
-        gradient = jax.jit(jax.grad(lambda w, key: (op(w, device=Device(chip, level), key=key) ** 2).sum()))
+        gradient = jax.jit(
+            jax.grad(lambda w, key: (op(w, device=Device(chip, level), key=key) ** 2).sum())
+        )
         return changed(gradient(w, jax.random.key(0)), gradient(w, jax.random.key(1)))
 
     assert share("ascend910b", 1) == share("ascend950", 0) == 0 < share("ascend910b", 0)

@@ -19,7 +19,12 @@ SMALL_950 = dataclasses.replace(
     name="small950",
     cube_cores=6,
     matmul=dataclasses.replace(
-        _950.matmul, tile=(4, 8), stream_min_k=64, stream_k_per_core=1, stream_float32_tile=(4, 8), float32_span=20
+        _950.matmul,
+        tile=(4, 8),
+        stream_min_k=64,
+        stream_k_per_core=1,
+        stream_float32_tile=(4, 8),
+        float32_span=20,
     ),
 )
 DEVICES = [
@@ -36,17 +41,31 @@ DEVICES = [
 @given(
     device=st.sampled_from(DEVICES),
     dtype=st.sampled_from(FLOATS),
-    batches=st.sampled_from([((), ()), ((), ()), ((2,), ()), ((3,), (3,)), ((2, 1), (3,)), ((), (2,))]),
-    sizes=st.tuples(*(st.sampled_from(s) for s in ([1, 3, 4, 28, 37], [1, 7, 16, 45, 131, 200], [1, 5, 8, 70, 131]))),
+    batches=st.sampled_from(
+        [((), ()), ((), ()), ((2,), ()), ((3,), (3,)), ((2, 1), (3,)), ((), (2,))]
+    ),
+    sizes=st.tuples(
+        *(
+            st.sampled_from(s)
+            for s in ([1, 3, 4, 28, 37], [1, 7, 16, 45, 131, 200], [1, 5, 8, 70, 131])
+        )
+    ),
     flags=st.tuples(st.booleans(), st.booleans(), st.booleans(), st.booleans()),
 )
-@example(Device(SMALL_950), F32, ((), ()), (28, 131, 8), (True, False, True, False))  # tail tiles, inner spans
-@example(Device(SMALL_950), BF16, ((), ()), (4, 200, 5), (True, True, True, False))  # unaligned slices
+@example(
+    Device(SMALL_950), F32, ((), ()), (28, 131, 8), (True, False, True, False)
+)  # tail tiles, inner spans
+@example(
+    Device(SMALL_950), BF16, ((), ()), (4, 200, 5), (True, True, True, False)
+)  # unaligned slices
 @example(Device(TOY), BF16, ((), ()), (37, 45, 131), (False, True, True, False))  # ragged rotation
 @example(Device(TOY), F16, ((), ()), (3, 200, 131), (True, False, True, True))  # split K
 def test_equals_the_reference(device, dtype, batches, sizes, flags):
     (m, k, n), (biased, transposed, wide, special) = sizes, flags
-    a, b = spiced(0, (*batches[0], m, k), dtype, special), spiced(1, (*batches[1], k, n), dtype, special)
+    a, b = (
+        spiced(0, (*batches[0], m, k), dtype, special),
+        spiced(1, (*batches[1], k, n), dtype, special),
+    )
     options = {
         "bias": spiced(2, n, F32) if biased else None,
         "transpose_b": transposed,
@@ -54,17 +73,32 @@ def test_equals_the_reference(device, dtype, batches, sizes, flags):
     }
     stored = b.mT if transposed else b
     plan = jnpu.plan(ops.matmul, a, stored, device=device, **options)
-    assert_same_bits(ops.matmul(a, stored, device=device, **options), reference.matmul(a, b, plan, options["bias"]))
+    assert_same_bits(
+        ops.matmul(a, stored, device=device, **options),
+        reference.matmul(a, b, plan, options["bias"]),
+    )
 
 
 def test_large_blocks_equal_the_reference():
-    a, b, device = normal(0, 1030, 40, dtype=BF16), normal(1, 40, 1029, dtype=BF16), Device("ascend910b")
+    a, b, device = (
+        normal(0, 1030, 40, dtype=BF16),
+        normal(1, 40, 1029, dtype=BF16),
+        Device("ascend910b"),
+    )
     plan = jnpu.plan(ops.matmul, a, b, device=device, out_dtype=F32)
     assert_same_bits(ops.matmul(a, b, device=device, out_dtype=F32), reference.matmul(a, b, plan))
 
 
 @pytest.mark.parametrize(
-    "shapes", [((0, 4), (4, 3)), ((2, 0), (0, 3)), ((4,), (4, 3)), ((2, 4), (4,)), ((4,), (4,)), ((0, 2, 4), (1, 4, 3))]
+    "shapes",
+    [
+        ((0, 4), (4, 3)),
+        ((2, 0), (0, 3)),
+        ((4,), (4, 3)),
+        ((2, 4), (4,)),
+        ((4,), (4,)),
+        ((0, 2, 4), (1, 4, 3)),
+    ],
 )
 def test_empty_and_vector_shapes_follow_numpy(shapes):
     a, b = (np.arange(np.prod(shape), dtype=F32).reshape(shape) for shape in shapes)
@@ -78,7 +112,9 @@ def test_int8_is_exact():
         rng.integers(-128, 128, (3000, 7), np.int8),
         np.arange(7, dtype=np.int32),
     )
-    assert_same_bits(ops.matmul(a, b, bias=bias, device=Device("ascend310p")), a.astype(np.int32) @ b + bias)
+    assert_same_bits(
+        ops.matmul(a, b, bias=bias, device=Device("ascend310p")), a.astype(np.int32) @ b + bias
+    )
 
 
 ONES = np.ones(256, F32)
@@ -101,7 +137,9 @@ def test_published_950_cube_results(a, b, in_float32, in_hf32):
 
 def test_hf32_ties_and_width_follow_the_chip():
     def rounded(x, chip):
-        return float(ops.matmul(np.array([x], F32), np.ones(1, F32), device=Device(chip, hf32=True)))
+        return float(
+            ops.matmul(np.array([x], F32), np.ones(1, F32), device=Device(chip, hf32=True))
+        )
 
     assert rounded(1 + 2.0**-11, "ascend950") == 1 + 2.0**-10
     assert rounded(1 + 2.0**-11, "ascend910b") == 1 + 2.0**-11
@@ -117,19 +155,23 @@ def test_the_cube_flushes_subnormal_operands_and_sums():
 def test_float32_on_an_old_chip_needs_allow_fp16():
     a, b = spiced(0, (3, 40), F32, special=True), spiced(1, (40, 5), F32)
     with pytest.raises(
-        jnpu.DtypeError, match=r"matmul of f32\[3,40\].*Ascend310P3.*allow_fp16=True(?s:.*)test_matmul.py"
+        jnpu.DtypeError,
+        match=r"matmul of f32\[3,40\].*Ascend310P3.*allow_fp16=True(?s:.*)test_matmul.py",
     ):
         ops.matmul(a, b, device=Device("ascend310p"))
     device = Device("ascend310p", allow_fp16=True)
     assert_same_bits(
-        ops.matmul(a, b, device=device), reference.matmul(a, b, jnpu.plan(ops.matmul, a, b, device=device))
+        ops.matmul(a, b, device=device),
+        reference.matmul(a, b, jnpu.plan(ops.matmul, a, b, device=device)),
     )
 
 
 def stage(chip, level, m, k, n, dtype=BF16, batch=(), hf32=False, transpose_b=False):
     b = spec(*batch, *((n, k) if transpose_b else (k, n)), dtype=dtype)
     device = Device(chip, level, hf32=hf32)
-    return jnpu.plan(ops.matmul, spec(*batch, m, k, dtype=dtype), b, device=device, transpose_b=transpose_b).stages[0]
+    return jnpu.plan(
+        ops.matmul, spec(*batch, m, k, dtype=dtype), b, device=device, transpose_b=transpose_b
+    ).stages[0]
 
 
 WHOLE = (Order(step=16),)
@@ -137,7 +179,9 @@ WHOLE = (Order(step=16),)
 
 def test_where_the_910b_rotates():
     assert stage("ascend910b", 1, 256, 4095, 1024).orders == WHOLE
-    assert [order.start for order in stage("ascend910b", 1, 256, 4096, 1024).orders] == list(range(0, 2048, 256))
+    assert [order.start for order in stage("ascend910b", 1, 256, 4096, 1024).orders] == list(
+        range(0, 2048, 256)
+    )
     assert stage("ascend910b", 1, 4096, 4096, 1024).orders[17].start == 256
     assert stage("ascend910b", 2, 256, 4096, 1024).orders == WHOLE
 
@@ -170,7 +214,9 @@ def test_where_the_950_streams():
 def test_a_row_alone_and_in_a_batch(chip, cure):
     a, b = normal(0, 257, 9216, dtype=BF16), normal(1, 9216, 512, dtype=BF16)
     for level in range(4):
-        alone, batched = (ops.matmul(x, b, device=Device(chip, level), out_dtype=F32)[0] for x in (a[:1], a))
+        alone, batched = (
+            ops.matmul(x, b, device=Device(chip, level), out_dtype=F32)[0] for x in (a[:1], a)
+        )
         assert changed(alone, batched) == 0 if level >= cure else changed(alone, batched) > 0.5
 
 
@@ -188,19 +234,28 @@ def test_copies_of_one_row(chip, m, k):
 def test_program_size_and_memory_do_not_grow_with_k():
     def compiled(m, k, n, **options):
         shapes = spec(m, k, dtype=BF16), spec(k, n, dtype=BF16)
-        return jax.jit(lambda a, b: ops.matmul(a, b, device=Device("ascend910b", **options))).lower(*shapes)
+        return jax.jit(lambda a, b: ops.matmul(a, b, device=Device("ascend910b", **options))).lower(
+            *shapes
+        )
 
     assert len(compiled(512, 65536, 1024).as_text().splitlines()) == len(
         compiled(512, 4096, 1024).as_text().splitlines()
     )
     for m, k, n in ((1024, 1024, 1024), (1, 4096, 4096), (256, 9216, 512), (1000, 777, 1531)):
         memory = compiled(m, k, n).compile().memory_analysis()
-        peak = memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
+        peak = (
+            memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
+        )
         assert peak <= 4 * 4 * (m * k + k * n + m * n)
 
 
 def test_the_gradient_is_made_of_matmuls():
-    a, b, weights, device = normal(0, 2, 20, 48), normal(1, 48, 70), normal(2, 2, 20, 70), Device(TOY, 1)
+    a, b, weights, device = (
+        normal(0, 2, 20, 48),
+        normal(1, 48, 70),
+        normal(2, 2, 20, 70),
+        Device(TOY, 1),
+    )
     da, db = jax.vjp(lambda a, b: ops.matmul(a, b, device=device), a, b)[1](jnp.asarray(weights))
     assert_same_bits(da, ops.matmul(weights, b, device=device, transpose_b=True))
     assert_same_bits(db, ops.matmul(a.reshape(40, 48).T, weights.reshape(40, 70), device=device))
@@ -213,7 +268,13 @@ def test_the_gradient_is_made_of_matmuls():
         (spec(2, 2, 3), spec(3, 3, 5), {}, ValueError, "do not broadcast"),
         (spec(2, 3), spec(3, 5), {"bias": spec(4)}, ValueError, "5 columns"),
         (spec(2, 3), spec(3, 5), {"out_dtype": "int8"}, TypeError, "out_dtype"),
-        (spec(2, 3, dtype="int32"), spec(3, 5, dtype="int32"), {}, TypeError, "no int32 matmul. Cast to"),
+        (
+            spec(2, 3, dtype="int32"),
+            spec(3, 5, dtype="int32"),
+            {},
+            TypeError,
+            "no int32 matmul. Cast to",
+        ),
         (spec(2, 3, dtype="float64"), spec(3, 5), {}, TypeError, "no float64 matmul"),
         (spec(), spec(3), {}, ValueError, "rank 1"),
     ],

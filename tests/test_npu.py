@@ -20,7 +20,10 @@ def set_level(level):
 
 
 def test_the_level_and_the_flag_are_coupled():
-    assert (npu._get_deterministic_level(), npu.are_deterministic_algorithms_enabled()) == (0, False)
+    assert (npu._get_deterministic_level(), npu.are_deterministic_algorithms_enabled()) == (
+        0,
+        False,
+    )
     assert [set_level(level) for level in (0, 2, 3, 0)] == [1, 2, 1, 2]
     npu.use_deterministic_algorithms(True)
     assert npu._get_deterministic_level() == 1
@@ -42,7 +45,10 @@ def test_a_refused_level_changes_nothing():
         npu.set_deterministic_level(4)
     with pytest.raises(jnpu.Error, match="integer"):
         npu.set_deterministic_level(1.0)
-    assert (npu._get_deterministic_level(), npu.are_deterministic_algorithms_enabled()) == (0, False)
+    assert (npu._get_deterministic_level(), npu.are_deterministic_algorithms_enabled()) == (
+        0,
+        False,
+    )
 
 
 def test_a_device_is_a_snapshot_and_ignores_the_compatible_flag():

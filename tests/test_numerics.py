@@ -13,8 +13,14 @@ from jnpu import Device
 KEEPS, FLUSHES = Device("ascend910b"), Device("ascend950")
 COUNT = 200_000
 UNARY = {
-    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log1p", "sin", "cos", "tan", "cbrt")},
-    **{name: getattr(np, name) for name in ("sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh", "atanh")},
+    **{
+        name: getattr(np, name)
+        for name in ("exp", "exp2", "expm1", "log", "log1p", "sin", "cos", "tan", "cbrt")
+    },
+    **{
+        name: getattr(np, name)
+        for name in ("sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh", "atanh")
+    },
     **{
         "logistic": special.expit,
         "erf": special.erf,
@@ -27,7 +33,21 @@ UNARY = {
 
 def samples(seed):
     rng = np.random.default_rng(seed)
-    edges = [*SPECIAL, 1, -1, 2, -2, 3, -3, 0.5, 1 - 2.0**-24, np.pi, 88.7, -103.9, 16367173 * 2.0**72]
+    edges = [
+        *SPECIAL,
+        1,
+        -1,
+        2,
+        -2,
+        3,
+        -3,
+        0.5,
+        1 - 2.0**-24,
+        np.pi,
+        88.7,
+        -103.9,
+        16367173 * 2.0**72,
+    ]
     edges = np.repeat(edges, len(edges)) if seed else np.tile(edges, len(edges))
     parts = (
         random_bits(seed, COUNT, F32),
@@ -41,7 +61,9 @@ def samples(seed):
 
 @reference.quiet
 def exact(fn, *operands):
-    return reference.store(fn(*(x.astype(F32).astype(np.float64) for x in operands)).astype(F32), operands[0].dtype)
+    return reference.store(
+        fn(*(x.astype(F32).astype(np.float64) for x in operands)).astype(F32), operands[0].dtype
+    )
 
 
 def assert_within_one_ulp(actual, expected):
@@ -67,15 +89,25 @@ def test_binary_functions_are_within_one_ulp(ours, theirs):
 def test_arithmetic_is_correctly_rounded(dtype):
     x, y = random_bits(0, COUNT, dtype), random_bits(1, COUNT, dtype)
     near = (bits(x) ^ (bits(y) & 0xFF)).view(dtype)
-    ours = jnpu.emulate(lambda x, y, near: (x + y, x - near, x * y, x / y, jnp.sqrt(x), x / 98.0), KEEPS)(x, y, near)
-    pairs = (np.add, x, y), (np.subtract, x, near), (np.multiply, x, y), (np.divide, x, y), (np.sqrt, x)
+    ours = jnpu.emulate(
+        lambda x, y, near: (x + y, x - near, x * y, x / y, jnp.sqrt(x), x / 98.0), KEEPS
+    )(x, y, near)
+    pairs = (
+        (np.add, x, y),
+        (np.subtract, x, near),
+        (np.multiply, x, y),
+        (np.divide, x, y),
+        (np.sqrt, x),
+    )
     assert_same_bits(ours, (*(exact(*pair) for pair in pairs), exact(lambda x: x / 98, x)))
 
 
 @pytest.mark.parametrize("source", [*FLOATS, np.dtype("int32")])
 def test_casts_round_to_nearest_even(source):
     x = random_bits(0, COUNT, source)
-    ours = jnpu.emulate(lambda x: [x.astype(dtype).astype(F32) for dtype in FLOATS if dtype != source], KEEPS)(x)
+    ours = jnpu.emulate(
+        lambda x: [x.astype(dtype).astype(F32) for dtype in FLOATS if dtype != source], KEEPS
+    )(x)
     with np.errstate(all="ignore"):
         assert_same_bits(
             ours,
@@ -93,10 +125,14 @@ def test_subnormals_follow_the_chip():
     x = np.array([1e-40, -5.019e-39], F32)
 
     def results(device):
-        return jnpu.emulate(lambda x: (x * 2, 1e-30 / x, jnp.sqrt(x[:1]), x.astype(BF16)), device)(x)
+        return jnpu.emulate(lambda x: (x * 2, 1e-30 / x, jnp.sqrt(x[:1]), x.astype(BF16)), device)(
+            x
+        )
 
     doubled, inverse, root, narrowed = results(FLUSHES)
-    assert_same_bits((doubled, inverse), (np.array([0.0, -0.0], F32), np.array([np.inf, -np.inf], F32)))
+    assert_same_bits(
+        (doubled, inverse), (np.array([0.0, -0.0], F32), np.array([np.inf, -np.inf], F32))
+    )
     assert_same_bits((root, narrowed), (np.sqrt(x[:1]), x.astype(BF16)))
     assert_same_bits(results(KEEPS)[:2], (x * 2, F32.type(1e-30) / x))
 
@@ -104,10 +140,17 @@ def test_subnormals_follow_the_chip():
 def test_documented_saturation_cases():
     def results(device):
         return [
-            float(y) for y in jnpu.emulate(lambda x: (jnp.exp(x), -jnp.exp(x), jnp.sqrt(-x)), device)(np.array(12, F16))
+            float(y)
+            for y in jnpu.emulate(lambda x: (jnp.exp(x), -jnp.exp(x), jnp.sqrt(-x)), device)(
+                np.array(12, F16)
+            )
         ]
 
-    assert results(Device("ascend310p")) == results(Device("ascend910b", overflow="saturate")) == [65504, -65504, 0]
+    assert (
+        results(Device("ascend310p"))
+        == results(Device("ascend910b", overflow="saturate"))
+        == [65504, -65504, 0]
+    )
     np.testing.assert_array_equal(results(KEEPS), [np.inf, -np.inf, np.nan])
 
 
@@ -125,5 +168,7 @@ def test_the_compiler_cannot_rewrite_arithmetic():
             (a * 1.1) * 2.3,
         )
 
-    assert_same_bits(jax.jit(jnpu.emulate(expressions(jnp), KEEPS))(a, b, c), expressions(np)(a, b, c))
+    assert_same_bits(
+        jax.jit(jnpu.emulate(expressions(jnp), KEEPS))(a, b, c), expressions(np)(a, b, c)
+    )
     assert (bits(jax.jit(expressions(jnp))(a, b, c)[1]) != bits(a / 3.0)).any()

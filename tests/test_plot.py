@@ -34,7 +34,12 @@ def test_the_map_shows_ulps_where_outputs_changed():
 
 
 def test_the_histogram_has_a_bar_for_each_value():
-    assert [bar.get_height() for bar in jnpu.plot.histogram([15, 15, 16, 18]).patches] == [2, 1, 0, 1]
+    assert [bar.get_height() for bar in jnpu.plot.histogram([15, 15, 16, 18]).patches] == [
+        2,
+        1,
+        0,
+        1,
+    ]
 
 
 def test_tables():
@@ -51,4 +56,7 @@ def test_tables():
 def test_the_dependency_graph_dashes_the_missed_edge():
     ax = jnpu.plot.dependencies(jnpu.races.explain(reported_loop))
     assert len(texts(ax)) == 3
-    assert sorted(text.arrowprops["ls"] for text in ax.texts if hasattr(text, "arrowprops")) == ["-", "--"]
+    assert sorted(text.arrowprops["ls"] for text in ax.texts if hasattr(text, "arrowprops")) == [
+        "-",
+        "--",
+    ]

@@ -24,7 +24,12 @@ def test_level_1_ignores_the_key(chip):
     x, index, updates = normal(0, 4, 16), np.arange(200) % 4, normal(1, 200, 16)
 
     def share(level):
-        return changed(*(ops.index_add(x, index, updates, device=Device(chip, level), key=key) for key in (0, 1)))
+        return changed(
+            *(
+                ops.index_add(x, index, updates, device=Device(chip, level), key=key)
+                for key in (0, 1)
+            )
+        )
 
     on_core = jnpu.route("scatter_add", F32, device=Device(chip)).engine == "aicore"
     assert share(0) > 0.3 if on_core else share(0) == 0
@@ -35,14 +40,21 @@ def test_level_1_ignores_the_key(chip):
 def test_level_2_ignores_the_row_position(chip):
     soc = jnpu.get_soc(chip)
     rows = 256 * (soc.cube_cores + 1) if soc.matmul.stream_min_k else 256
-    copies, b = np.broadcast_to(normal(0, 4096, dtype=F16), (rows, 4096)), normal(1, 4096, 256, dtype=F16)
+    copies, b = (
+        np.broadcast_to(normal(0, 4096, dtype=F16), (rows, 4096)),
+        normal(1, 4096, 256, dtype=F16),
+    )
     copies = jnp.asarray(copies)
     for level in (1, 2):
         options = {"device": Device(chip, level), "out_dtype": F32}
         plan, result = jnpu.plan(ops.matmul, copies, b, **options), ops.matmul(copies, b, **options)
         plans_differ = plan.order_at(0, 0) != plan.order_at(-1, 0)
         assert plans_differ == (level == 1 and soc.cube_cores > 1)
-        assert changed(result[0], result[-1]) > 0.3 if plans_differ else changed(result[:1], result) == 0
+        assert (
+            changed(result[0], result[-1]) > 0.3
+            if plans_differ
+            else changed(result[:1], result) == 0
+        )
 
 
 @every_chip
@@ -52,7 +64,11 @@ def test_level_3_ignores_the_batch_size(chip, name):
     switch = soc.vector.softmax_rows_per_core[0] * soc.vector_cores
     weights, cache = normal(1, 12288, 256, dtype=F16), normal(2, 1, 1, 600, 16)
     op, x, few = {
-        "matmul": (lambda x, d: ops.matmul(x, weights, device=d, out_dtype=F32), normal(0, 1100, 12288, dtype=F16), 1),
+        "matmul": (
+            lambda x, d: ops.matmul(x, weights, device=d, out_dtype=F32),
+            normal(0, 1100, 12288, dtype=F16),
+            1,
+        ),
         "sum": (lambda x, d: ops.sum(x, -1, device=d), normal(0, 80, 40000), 7),
         "cumsum": (lambda x, d: ops.cumsum(x, device=d), normal(0, 80, 17000), 1),
         "softmax": (
@@ -60,7 +76,11 @@ def test_level_3_ignores_the_batch_size(chip, name):
             normal(3, switch, 8),
             switch - 1,
         ),
-        "attention": (lambda x, d: ops.attention(x, cache, cache, device=d), normal(0, 64, 1, 4, 16), 1),
+        "attention": (
+            lambda x, d: ops.attention(x, cache, cache, device=d),
+            normal(0, 64, 1, 4, 16),
+            1,
+        ),
     }[name]
     lower = 1 if soc.matmul.stream_min_k and name == "matmul" else 2
     for level in (lower, 3):
@@ -95,7 +115,9 @@ def test_level_3_on_any_shape(terms, zeros, rows):
     x, b, device = normal(0, rows, terms), normal(1, terms, 70), Device("toy", 3)
     longer_x, longer_b = np.pad(x, [(0, 0), (0, zeros)]), np.pad(b, [(0, zeros), (0, 0)])
     assert_same_bits(ops.sum(longer_x, 1, device=device)[-1:], ops.sum(x[-1:], 1, device=device))
-    assert_same_bits(ops.matmul(longer_x, longer_b, device=device)[-1:], ops.matmul(x[-1:], b, device=device))
+    assert_same_bits(
+        ops.matmul(longer_x, longer_b, device=device)[-1:], ops.matmul(x[-1:], b, device=device)
+    )
 
 
 def test_trailing_zeros_matter_where_float32_k_crosses_2048_on_the_950():
@@ -115,7 +137,8 @@ def test_vmap_is_many_launches_and_emulate_makes_it_one():
 def test_mapped_launches_each_number_their_own_tiles():
     x, b, device = normal(0, 3, 40, 64), normal(1, 64, 130), Device("toy", 1)
     assert_same_bits(
-        jax.vmap(lambda a: ops.matmul(a, b, device=device))(x), np.stack([ops.matmul(a, b, device=device) for a in x])
+        jax.vmap(lambda a: ops.matmul(a, b, device=device))(x),
+        np.stack([ops.matmul(a, b, device=device) for a in x]),
     )
 
 
@@ -124,7 +147,8 @@ class TestVariants(chex.TestCase):
     def test_a_device_is_an_ordinary_argument(self):
         x, device = normal(0, 3, 100), Device("toy", 2)
         assert_same_bits(
-            self.variant(lambda x, device: ops.sum(x, -1, device=device))(x, device), ops.sum(x, -1, device=device)
+            self.variant(lambda x, device: ops.sum(x, -1, device=device))(x, device),
+            ops.sum(x, -1, device=device),
         )
 
 

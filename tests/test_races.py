@@ -24,8 +24,17 @@ def reported_loop(record=False):
 
 
 def test_the_reported_loop():
-    assert races.outcomes(reported_loop) == races.outcomes(reported_loop, reuse="all") == {(x,) for x in range(15, 21)}
-    for options in ({"mode": "hazards"}, {"mode": "sequential"}, {"mode": "trace"}, {"reuse": "none"}):
+    assert (
+        races.outcomes(reported_loop)
+        == races.outcomes(reported_loop, reuse="all")
+        == {(x,) for x in range(15, 21)}
+    )
+    for options in (
+        {"mode": "hazards"},
+        {"mode": "sequential"},
+        {"mode": "trace"},
+        {"reuse": "none"},
+    ):
         assert races.outcomes(reported_loop, **options) == {(15,)}
     traces = races.outcomes(reported_loop, True)
     assert len(traces) == 32
@@ -50,12 +59,18 @@ def test_samples_are_a_replayable_subset():
     assert set(samples.counts) == races.outcomes(reported_loop)
     assert samples.finished.all()
     assert np.mean(samples.results > 15) == pytest.approx(31 / 32, abs=0.015)
-    assert (races.sample(reported_loop, keys=samples.keys[7:20]).results == samples.results[7:20]).all()
+    assert (
+        races.sample(reported_loop, keys=samples.keys[7:20]).results == samples.results[7:20]
+    ).all()
 
 
 def repeat(update, start, times, in_branch=False):
     def body(state, _):
-        return (lax.cond(jnp.bool_(True), update, lambda *same: same, *state) if in_branch else update(*state)), None
+        return (
+            lax.cond(jnp.bool_(True), update, lambda *same: same, *state)
+            if in_branch
+            else update(*state)
+        ), None
 
     return lambda: lax.scan(body, tuple(map(np.int32, start)), length=times)[0]
 
@@ -72,7 +87,13 @@ SWAP = {(7, 14), (15, 14), (15, 30), (27, 26), (27, 54), (55, 54)}
     ("program", "truth", "faulty", "ordered", "verdict"),
     [
         ((lambda a, b: (b + 1, a * 2), (1, 5), 4), (7, 26), SWAP, (15, 30), "racy"),
-        ((lambda a, b: (b, a + b), (0, 1), 10), (55, 89), {(512, 512)}, (512, 512), "repeatable but wrong"),
+        (
+            (lambda a, b: (b, a + b), (0, 1), 10),
+            (55, 89),
+            {(512, 512)},
+            (512, 512),
+            "repeatable but wrong",
+        ),
         ((race_free, (0, 0, 1), 6), (6, 101, 64), {(6, 101, 64)}, (6, 101, 64), "clean"),
     ],
 )
@@ -111,7 +132,9 @@ def test_nested_loops_and_stacked_outputs():
 def endless():
     """The test reads a copy of `i`; if the race makes that copy skip 2, nothing stops the loop."""
     return lax.while_loop(
-        lambda s: s[1] != 2, lambda s: (jnp.minimum(s[0] + 1, 3), s[0] * 1), (np.int32(0), np.int32(0))
+        lambda s: s[1] != 2,
+        lambda s: (jnp.minimum(s[0] + 1, 3), s[0] * 1),
+        (np.int32(0), np.int32(0)),
     )[0]
 
 

@@ -25,16 +25,23 @@ def number(text):
 
 def compute(op, case):
     if op == "philox4x32_10":
-        return np.array(philox(*(np.array(number(case[name]), np.uint32) for name in ("key", "counter"))))
-    options = {"device": A5, "dtype": case["dtype"]} | {name: case[name] for name in ("sm_count",) if name in case}
+        return np.array(
+            philox(*(np.array(number(case[name]), np.uint32) for name in ("key", "counter")))
+        )
+    options = {"device": A5, "dtype": case["dtype"]} | {
+        name: case[name] for name in ("sm_count",) if name in case
+    }
     if op == "sum_of_two_uniform_v2":
         first, second = (
-            random.stateless_random_uniform_v2(case["shape"], 0, number(c), **options) for c in case["counters"]
+            random.stateless_random_uniform_v2(case["shape"], 0, number(c), **options)
+            for c in case["counters"]
         )
         return first + second
     position = [number(case[name]) for name in ("key", "counter", "seed", "offset") if name in case]
     if op == "row_softmax_of_normal_v2":
-        return special.softmax(random.stateless_random_normal_v2(case["shape"], *position, **options), 1)
+        return special.softmax(
+            random.stateless_random_normal_v2(case["shape"], *position, **options), 1
+        )
     parameters = [case[name] for name in ("mean", "stdev", "from", "to") if name in case]
     return getattr(random, op)(case["shape"], *position, *parameters, **options)
 
@@ -46,7 +53,9 @@ def test_published_vectors(group):
         if "words" in case:
             expected = np.array(number(case["words"]), np.uint32)
         else:
-            expected = case.get("printed") or np.array(case["bits"], f"u{actual.itemsize}").view(actual.dtype)
+            expected = case.get("printed") or np.array(case["bits"], f"u{actual.itemsize}").view(
+                actual.dtype
+            )
         if atol := case.get("atol", group.get("atol")):
             np.testing.assert_allclose(actual, expected, rtol=0, atol=atol)
         elif case.get("fused", True):
@@ -67,22 +76,30 @@ def unit(word):
 
 def test_masks_follow_their_formulas():
     expected = np.concatenate([unit(words(9, 2, block)) <= 0.4 for block in range(6)])
-    assert_same_bits(random.stateless_bernoulli((3, 7), 9, 8, 0.4, device=A5), expected[:21].reshape(3, 7))
+    assert_same_bits(
+        random.stateless_bernoulli((3, 7), 9, 8, 0.4, device=A5), expected[:21].reshape(3, 7)
+    )
     kept = np.concatenate([unit(words(9, block, 5)) < 0.4 for block in range(6)])
     expected = np.pad(np.packbits(kept, bitorder="little"), (0, 13))
     for offset in (5, [0, 5]):
-        assert_same_bits(random.stateless_dropout_gen_mask((3, 7), 9, offset, 0.4, device=A5), expected)
+        assert_same_bits(
+            random.stateless_dropout_gen_mask((3, 7), 9, offset, 0.4, device=A5), expected
+        )
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_uniform_v3_follows_its_formulas(dtype):
     inner = F16 if dtype == F16 else F32
-    x = np.asarray(random.stateless_random_uniform_v2(999, 1, [2, 3], device=A5, dtype=dtype)).astype(inner)
+    x = np.asarray(
+        random.stateless_random_uniform_v2(999, 1, [2, 3], device=A5, dtype=dtype)
+    ).astype(inner)
     low, high = F32.type(-1.7), F32.type(3.3)
     a, b, span = inner.type(low), inner.type(high), inner.type(high - low)
     for mode, expected in enumerate((x * span + a, x * b - (x * a - a))):
         assert_same_bits(
-            random.stateless_random_uniform_v3(999, 1, [2, 3], -1.7, 3.3, device=A5, dtype=dtype, mode=mode),
+            random.stateless_random_uniform_v3(
+                999, 1, [2, 3], -1.7, 3.3, device=A5, dtype=dtype, mode=mode
+            ),
             expected.astype(dtype),
         )
 
@@ -93,7 +110,8 @@ def test_the_fused_multiply_add_rounds_once():
     result = np.asarray(random.stateless_uniform(1, 0, 0, low, 3.0, device=A5))[0]
     exact = Fraction(float(u)) * 3 + Fraction(float(low))
     assert all(
-        abs(Fraction(float(result)) - exact) < abs(Fraction(float(np.nextafter(result, F32.type(to)))) - exact)
+        abs(Fraction(float(result)) - exact)
+        < abs(Fraction(float(np.nextafter(result, F32.type(to)))) - exact)
         for to in (0, 9)
     )
 
@@ -115,13 +133,19 @@ def test_keys_and_counters_keep_64_bits_under_jit_and_vmap():
 
     expected = np.stack([draw(key, counter) for key in keys])
     assert_same_bits(expected[:, 8:], np.stack([draw(key, [0, 0])[:12] for key in keys]))
-    pairs, counter_pairs = (np.stack([random.uint32_pair(v) for v in values]) for values in (keys, counter))
+    pairs, counter_pairs = (
+        np.stack([random.uint32_pair(v) for v in values]) for values in (keys, counter)
+    )
     assert_same_bits(jax.jit(jax.vmap(draw, (0, None)))(pairs, counter_pairs), expected)
     wide = jnpu.asarray(np.array(keys, np.uint64)), jnpu.asarray(np.array(counter, np.uint64))
     assert_same_bits(jax.jit(jax.vmap(draw, (0, None)))(*wide), expected)
     assert_same_bits(jax.jit(lambda key: draw(key, counter))(-1), expected[0])
-    strided = jax.vmap(lambda seed: random.stateless_uniform((3, 100), seed, 2**34, -1, 2, device=A5))(pairs)
-    assert_same_bits(strided[1], random.stateless_uniform((3, 100), keys[1], 2**34, -1, 2, device=A5))
+    strided = jax.vmap(
+        lambda seed: random.stateless_uniform((3, 100), seed, 2**34, -1, 2, device=A5)
+    )(pairs)
+    assert_same_bits(
+        strided[1], random.stateless_uniform((3, 100), keys[1], 2**34, -1, 2, device=A5)
+    )
     assert changed(expected[1], draw(5, counter)) > 0.9
 
 
@@ -132,11 +156,20 @@ def test_keys_and_counters_keep_64_bits_under_jit_and_vmap():
         (lambda: random.stateless_random_normal_v2([1] * 9, 0, 0, device=A5), "rank 9"),
         (lambda: random.stateless_random_normal_v2(-1, 0, 0, device=A5), "at least 0"),
         (lambda: random.stateless_random_normal_v2(4, 2**64, 0, device=A5), "64 bits"),
-        (lambda: random.stateless_random_normal_v2(4, jax.random.key(0), 0, device=A5), "key must be a 64-bit"),
+        (
+            lambda: random.stateless_random_normal_v2(4, jax.random.key(0), 0, device=A5),
+            "key must be a 64-bit",
+        ),
         (lambda: random.stateless_random_normal_v2(4, 0, [1, 2, 3], device=A5), r"\[low, high\]"),
         (lambda: random.stateless_random_normal_v2(4, 0, 0, device=A5, dtype="f64"), "not float64"),
-        (lambda: random.stateless_random_normal_v3((2, 3), 0, 0, [0.0] * 3, 1.0, device=A5), "not broadcast"),
-        (lambda: random.stateless_random_normal_v3(2, 0, 0, np.zeros(2, F16), 1.0, device=A5), "must be float32"),
+        (
+            lambda: random.stateless_random_normal_v3((2, 3), 0, 0, [0.0] * 3, 1.0, device=A5),
+            "not broadcast",
+        ),
+        (
+            lambda: random.stateless_random_normal_v3(2, 0, 0, np.zeros(2, F16), 1.0, device=A5),
+            "must be float32",
+        ),
         (lambda: random.stateless_random_normal_v3(0, 0, 0, 0.0, 1.0, device=A5), "empty"),
         (
             lambda: random.stateless_random_normal_v3(2, 0, 0, 0.0, 1.0, device=A2),
@@ -147,7 +180,10 @@ def test_keys_and_counters_keep_64_bits_under_jit_and_vmap():
         (lambda: random.tiling("stateless_uniform", 2, device=A2), "does not have this op"),
         (lambda: Generator(0).uniform(2, 1.0, 0.0, device=A5), "above"),
         (lambda: Generator(0).normal(2, 0.0, -1.0, device=A5), "negative"),
-        (lambda: random.stateless_random_normal_v2(4, 0, random.uint32_pair(4), device=A5), "could be one uint32 pair"),
+        (
+            lambda: random.stateless_random_normal_v2(4, 0, random.uint32_pair(4), device=A5),
+            "could be one uint32 pair",
+        ),
         (lambda: Generator(0, 2), "multiple of 4"),
     ],
 )
@@ -157,7 +193,9 @@ def test_constraints(call, message):
 
 
 def test_older_chips_draw_normal_v2_on_the_ai_cpu():
-    assert [jnpu.plan(random.stateless_random_normal_v2, 4, 0, 0, device=d).engine for d in (A2, A5)] == [
+    assert [
+        jnpu.plan(random.stateless_random_normal_v2, 4, 0, 0, device=d).engine for d in (A2, A5)
+    ] == [
         "aicpu",
         "aicore",
     ]
@@ -166,7 +204,8 @@ def test_older_chips_draw_normal_v2_on_the_ai_cpu():
 
 V2, V3, UNIFORM = "stateless_random_normal_v2", "stateless_random_normal_v3", "stateless_uniform"
 ARCH35, ARCH92 = (
-    Device(dataclasses.replace(jnpu.get_soc(chip), vector_cores=64, buffer_kib=256)) for chip in ("950", "960dt")
+    Device(dataclasses.replace(jnpu.get_soc(chip), vector_cores=64, buffer_kib=256))
+    for chip in ("950", "960dt")
 )
 
 
@@ -180,11 +219,18 @@ ARCH35, ARCH92 = (
     ],
 )
 def test_tiling_figures(n, v2, v3, arch92, uniform):
-    assert [random.tiling(op, n, device=d)[:3] for d in (ARCH35, ARCH92) for op in (V2, V3)] == [v2, v3, arch92, arch92]
+    assert [random.tiling(op, n, device=d)[:3] for d in (ARCH35, ARCH92) for op in (V2, V3)] == [
+        v2,
+        v3,
+        arch92,
+        arch92,
+    ]
     for device in (ARCH35, ARCH92):
         tiling = random.tiling(random.stateless_uniform, n, device=device)
         assert (tiling.cores, tiling.threads) == uniform
-        assert [random.tiling(V3, n, device=device, tensor_parameters=k).buffer_tile for k in range(3)] == [
+        assert [
+            random.tiling(V3, n, device=device, tensor_parameters=k).buffer_tile for k in range(3)
+        ] == [
             13088,
             10912,
             9344,
@@ -197,30 +243,46 @@ def test_tiling_figures(n, v2, v3, arch92, uniform):
 def test_tile_by_tile_equals_one_call(device, op):
     def draw(size, first):
         block = 2**64 - 9000 + first // 4
-        return getattr(random, op)(size, 7, [block % 2**64, block >> 64], *(1.5, 2.5) * (op == V3), device=device)
+        return getattr(random, op)(
+            size, 7, [block % 2**64, block >> 64], *(1.5, 2.5) * (op == V3), device=device
+        )
 
     n = 1_000_000
     tiling, pieces = random.tiling(op, n, device=device), []
     for core in range(tiling.cores):
         share = tiling.tail if core == tiling.cores - 1 else tiling.per_core
         for done in range(0, share, tiling.buffer_tile):
-            pieces.append(draw(min(tiling.buffer_tile, share - done), core * tiling.per_core + done))
+            pieces.append(
+                draw(min(tiling.buffer_tile, share - done), core * tiling.per_core + done)
+            )
     assert_same_bits(np.concatenate(pieces), draw(n, 0))
 
 
 @pytest.mark.parametrize("boundary", [256, 72 * 256, 159744, 4 * 159744])
 def test_a_short_draw_is_a_prefix_on_every_chip_and_level(boundary):
     longest = random.stateless_uniform(boundary + 1, 3, 8, device=A5)
-    for size, chip, level in ((boundary - 1, "350", 1), (boundary, "960dt", 2), (boundary + 1, "960pr", 3)):
-        assert_same_bits(random.stateless_uniform(size, 3, 8, device=Device(chip, level)), longest[:size])
+    for size, chip, level in (
+        (boundary - 1, "350", 1),
+        (boundary, "960dt", 2),
+        (boundary + 1, "960pr", 3),
+    ):
+        assert_same_bits(
+            random.stateless_uniform(size, 3, 8, device=Device(chip, level)), longest[:size]
+        )
     on_an_h100 = random.stateless_uniform(boundary + 1, 3, 8, device=A5, sm_count=132)
     assert (changed(longest, on_an_h100) > 0) == (boundary >= 159744)
 
 
 def test_a_draw_above_2_gib_is_made_in_pieces(monkeypatch):
     assert _streams.strided_pieces(2**29, F32) == ([(2**29, 0)], 3364)
-    assert _streams.strided_pieces(2**29 + 1, F32) == ([(2**28, 3364), (2**28 + 1, 3364 + 1684)], 3364 + 2 * 1684)
-    halves = [random.stateless_uniform(size, 1, offset, device=A5) for size, offset in ((600, 4), (601, 8))]
+    assert _streams.strided_pieces(2**29 + 1, F32) == (
+        [(2**28, 3364), (2**28 + 1, 3364 + 1684)],
+        3364 + 2 * 1684,
+    )
+    halves = [
+        random.stateless_uniform(size, 1, offset, device=A5)
+        for size, offset in ((600, 4), (601, 8))
+    ]
     monkeypatch.setattr(_streams, "_PIECE_BYTES", 4000)
     assert_same_bits(random.stateless_uniform(1201, 1, 0, device=A5), np.concatenate(halves))
 
@@ -233,7 +295,9 @@ def test_distributions(mode):
         values = np.asarray(values, np.float64)
         assert stats.kstest(values, law.cdf).pvalue > 0.01
         np.testing.assert_allclose(
-            [values.mean(), values.var(), stats.skew(values), stats.kurtosis(values)], law.stats("mvsk"), atol=0.02
+            [values.mean(), values.var(), stats.skew(values), stats.kurtosis(values)],
+            law.stats("mvsk"),
+            atol=0.02,
         )
     assert stats.kstest(np.asarray(z) * 1.02, "norm").pvalue < 0.01
 
@@ -243,10 +307,17 @@ def test_bounds_in_16_bits(dtype, one_in):
     u = np.asarray(random.stateless_uniform(10**6, 0, 0, device=A5, dtype=dtype), F32)
     assert u.min() == 0 < u.max() < 1
     assert np.mean(u == 0) == pytest.approx(1 / one_in, rel=0.2)
-    assert np.asarray(random.stateless_random_uniform_v2(10**6, 0, 0, device=A5, dtype=dtype), F32).max() < 1
+    assert (
+        np.asarray(
+            random.stateless_random_uniform_v2(10**6, 0, 0, device=A5, dtype=dtype), F32
+        ).max()
+        < 1
+    )
     assert (
         4
-        < np.abs(np.asarray(random.stateless_random_normal_v2(10**6, 0, 0, device=A5, dtype=dtype), F32)).max()
+        < np.abs(
+            np.asarray(random.stateless_random_normal_v2(10**6, 0, 0, device=A5, dtype=dtype), F32)
+        ).max()
         <= 5.69
     )
 
@@ -256,8 +327,12 @@ def test_the_generator_gives_what_was_printed_on_devices():
     second, g = g.rand(98432, device=A2)
     np.testing.assert_allclose((first + second)[:3], [0.8329, 1.0024, 1.3639], atol=6e-5)
     assert (g.seed, g.offset) == (0, 24)
-    np.testing.assert_allclose(Generator(10).randn(3, device=A5)[0], [-0.1029, 1.681, -0.2708], atol=6e-5)
-    legacy, aligned, on_a2 = (Generator(0, mode=mode).randn(99, device=d)[0] for mode, d in ((0, A5), (1, A5), (1, A2)))
+    np.testing.assert_allclose(
+        Generator(10).randn(3, device=A5)[0], [-0.1029, 1.681, -0.2708], atol=6e-5
+    )
+    legacy, aligned, on_a2 = (
+        Generator(0, mode=mode).randn(99, device=d)[0] for mode, d in ((0, A5), (1, A5), (1, A2))
+    )
     assert changed(legacy, on_a2) == 0 < changed(aligned, on_a2)
 
 
@@ -291,13 +366,26 @@ def test_array_parameters_are_applied_by_separate_ops():
     z = np.asarray(Generator(0).randn((2, 3), device=A5)[0])
     assert_same_bits(Generator(0).normal((2, 3), 0.5, std, device=A5)[0], z * std + 0.5)
     assert_same_bits(Generator(0).normal((2, 3), mean, std, device=A5)[0], z[:1] * std + mean)
-    gradient = jax.grad(lambda std: random.stateless_normal((2, 3), 0, 0, 0.0, std, device=A5)[1, 2])(1.0)
+    gradient = jax.grad(
+        lambda std: random.stateless_normal((2, 3), 0, 0, 0.0, std, device=A5)[1, 2]
+    )(1.0)
     assert gradient == z[1, 2]
 
 
 @pytest.mark.parametrize(
-    "op", ["stateless_random_normal_v2", "stateless_random_uniform_v2", "stateless_uniform", "stateless_normal"]
+    "op",
+    [
+        "stateless_random_normal_v2",
+        "stateless_random_uniform_v2",
+        "stateless_uniform",
+        "stateless_normal",
+    ],
 )
 def test_peak_memory(op):
-    memory = jax.jit(lambda key: getattr(random, op)(2**28, key, 0, device=A5)).lower(0).compile().memory_analysis()
+    memory = (
+        jax.jit(lambda key: getattr(random, op)(2**28, key, 0, device=A5))
+        .lower(0)
+        .compile()
+        .memory_analysis()
+    )
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes <= 3 * 4 * 2**28

@@ -9,19 +9,30 @@ from hypothesis import strategies as st
 import jnpu
 from jnpu import Device, Order, ops
 
-DEVICES = st.sampled_from([Device("toy"), Device("toy", 3), Device("toy", 2, overflow="saturate"), Device("ascend950")])
+DEVICES = st.sampled_from(
+    [Device("toy"), Device("toy", 3), Device("toy", 2, overflow="saturate"), Device("ascend950")]
+)
 SIZES = st.sampled_from([0, 1, 2, 3, 7, 33, 100, 257])
 KEY = jax.random.key(7)
 
 
 @settings(max_examples=40)
-@given(DEVICES, st.sampled_from(FLOATS), st.lists(SIZES, max_size=3), st.booleans(), st.booleans(), st.data())
+@given(
+    DEVICES,
+    st.sampled_from(FLOATS),
+    st.lists(SIZES, max_size=3),
+    st.booleans(),
+    st.booleans(),
+    st.data(),
+)
 def test_sum_and_mean_equal_the_reference(device, dtype, shape, special, is_mean, data):
     shape = [min(size, 7) if i == 1 else size for i, size in enumerate(shape)]
     axes = tuple(data.draw(st.sets(st.sampled_from(range(len(shape))))) if shape else ())
     x, op = spiced(0, shape, dtype, special), ops.mean if is_mean else ops.sum
     expected = reference.flush(x.astype(F32))
-    for axis, stage in zip(sorted(axes, reverse=True), jnpu.plan(op, x, axes, device=device).stages, strict=True):
+    for axis, stage in zip(
+        sorted(axes, reverse=True), jnpu.plan(op, x, axes, device=device).stages, strict=True
+    ):
         expected = reference.total(expected, axis, stage.order)
     if is_mean:
         count = np.prod([shape[axis] for axis in axes])
@@ -60,15 +71,23 @@ def test_long_rows_equal_the_reference_on_a_real_chip():
     for level in (2, 3):
         device = Device("ascend910b", level)
         assert_same_bits(
-            ops.sum(x, 1, device=device), reference.total(x, 1, jnpu.plan(ops.sum, x, 1, device=device).order)
+            ops.sum(x, 1, device=device),
+            reference.total(x, 1, jnpu.plan(ops.sum, x, 1, device=device).order),
         )
 
 
 def test_where_long_rows_are_cut():
     def span(level, rows, terms):
-        return jnpu.plan(ops.sum, spec(rows, terms), -1, device=Device("ascend910b", level)).order.span
+        return jnpu.plan(
+            ops.sum, spec(rows, terms), -1, device=Device("ascend910b", level)
+        ).order.span
 
-    assert [span(2, 1, 16384), span(2, 1, 16385), span(2, 24, 128256), span(2, 25, 128256)] == [None, 384, 64128, None]
+    assert [span(2, 1, 16384), span(2, 1, 16385), span(2, 24, 128256), span(2, 25, 128256)] == [
+        None,
+        384,
+        64128,
+        None,
+    ]
     assert [span(3, 1, 16384), span(3, 1, 16385), span(3, 999, 128256)] == [None, 16384, 16384]
 
 
@@ -77,23 +96,35 @@ def test_integers_are_exact_and_keep_64_bits():
     assert_same_bits(ops.sum(np.array([2**40, 1]), device=device), np.int64(2**40 + 1))
     assert_same_bits(ops.sum(np.ones(300, np.uint8), device=device), np.uint32(300))
     assert_same_bits(ops.sum(np.array([True, True, False]), device=device), np.int32(2))
-    assert_same_bits(ops.cumsum(np.arange(5, dtype=np.int32), device=device), np.array([0, 1, 3, 6, 10], np.int32))
+    assert_same_bits(
+        ops.cumsum(np.arange(5, dtype=np.int32), device=device),
+        np.array([0, 1, 3, 6, 10], np.int32),
+    )
 
 
 def test_saturation_clamps_and_ieee_does_not():
     x = np.full(4, 60000, F16)
     assert ops.sum(x, device=Device("ascend310p")) == 65504
     assert ops.sum(x, device=Device("ascend910b")) == np.inf
-    assert ops.sum(x, device=Device("ascend910b"), out_dtype=F32, keepdims=True).tolist() == [240000]
+    assert ops.sum(x, device=Device("ascend910b"), out_dtype=F32, keepdims=True).tolist() == [
+        240000
+    ]
 
 
-@given(DEVICES, st.sampled_from(FLOATS), st.sampled_from([1, 2, 5, 8, 9, 70, 300]), st.booleans(), st.booleans())
+@given(
+    DEVICES,
+    st.sampled_from(FLOATS),
+    st.sampled_from([1, 2, 5, 8, 9, 70, 300]),
+    st.booleans(),
+    st.booleans(),
+)
 def test_cumsum_equals_the_reference(device, dtype, terms, reverse, special):
     x, step = spiced(0, (terms, 3), dtype, special), -1 if reverse else 1
     span = jnpu.plan(ops.cumsum, x, 0, device=device).order.span
     expected = reference.cumsum(x[::step].T, span).T[::step]
     assert_same_bits(
-        ops.cumsum(x, 0, device=device, reverse=reverse), reference.store(expected, dtype, device.saturates)
+        ops.cumsum(x, 0, device=device, reverse=reverse),
+        reference.store(expected, dtype, device.saturates),
     )
 
 
@@ -113,9 +144,15 @@ def test_index_add_equals_the_reference(device, dtype, count, row, special):
 
 
 def test_index_add_along_another_axis():
-    x, updates, index, device = normal(0, 3, 4), normal(1, 3, 9), np.arange(9) % 4, Device("ascend950", 1)
+    x, updates, index, device = (
+        normal(0, 3, 4),
+        normal(1, 3, 9),
+        np.arange(9) % 4,
+        Device("ascend950", 1),
+    )
     assert_same_bits(
-        ops.index_add(x, index, updates, axis=1, device=device), reference.scatter(x.T, index, updates.T, range(9)).T
+        ops.index_add(x, index, updates, axis=1, device=device),
+        reference.scatter(x.T, index, updates.T, range(9)).T,
     )
 
 
@@ -124,8 +161,13 @@ def test_scatter_add_races_on_the_950_only():
     index = np.random.default_rng(0).integers(0, 4, (3, 60))
     for chip, sequence in (("ascend910b", range(60)), ("ascend950", reference.arrival(KEY, 60))):
         expected = np.stack([reference.scatter(*rows, sequence) for rows in zip(x, index, updates)])
-        assert_same_bits(ops.scatter_add(x, index, updates, axis=1, device=Device(chip), key=KEY), expected)
-    assert changed(expected, ops.scatter_add(x, index, updates, axis=1, device=Device("ascend910b"))) > 0
+        assert_same_bits(
+            ops.scatter_add(x, index, updates, axis=1, device=Device(chip), key=KEY), expected
+        )
+    assert (
+        changed(expected, ops.scatter_add(x, index, updates, axis=1, device=Device("ascend910b")))
+        > 0
+    )
 
 
 def test_a_racing_op_needs_a_key_and_an_index_in_range():
@@ -136,14 +178,17 @@ def test_a_racing_op_needs_a_key_and_an_index_in_range():
         ops.index_add(x, np.array([0, 4, 1]), updates, device=device, key=0)
     with pytest.raises(jnpu.ArgumentError, match="key must be one"):
         ops.index_add(x, np.zeros(3, int), updates, device=device, key=jax.random.split(KEY))
-    skipped = jax.jit(lambda index: ops.index_add(x, index, updates, device=device, key=0))(np.array([9, -9, 4]))
+    skipped = jax.jit(lambda index: ops.index_add(x, index, updates, device=device, key=0))(
+        np.array([9, -9, 4])
+    )
     assert_same_bits(skipped, x)
 
 
 def test_every_spelling_of_a_key_names_the_same_run():
     x, index, updates = normal(0, 1, 8), np.zeros(50, int), normal(1, 50, 8)
     runs = [
-        ops.index_add(x, index, updates, device=Device("toy"), key=key) for key in (KEY, jax.random.PRNGKey(7), 7, 8)
+        ops.index_add(x, index, updates, device=Device("toy"), key=key)
+        for key in (KEY, jax.random.PRNGKey(7), 7, 8)
     ]
     assert [changed(runs[0], run) > 0 for run in runs[1:]] == [False, False, True]
 
@@ -171,7 +216,10 @@ def test_all_reduce_and_message_size():
 
     def share(hccl):
         device = Device("ascend910_93", hccl=hccl)
-        return changed(ops.all_reduce(x, device=device), ops.all_reduce(np.tile(x, (1, 4, 1)), device=device)[:23])
+        return changed(
+            ops.all_reduce(x, device=device),
+            ops.all_reduce(np.tile(x, (1, 4, 1)), device=device)[:23],
+        )
 
     assert 0.3 < share(True) < 0.7
     assert share("strict") == 0
@@ -187,12 +235,21 @@ def test_all_reduce_and_message_size():
         (lambda d: ops.sum(normal(0, 3), device="ascend910b"), r"jnpu.Device\('ascend910b'\)"),
         (lambda d: ops.sum(None, device=d), "numeric array"),
         (lambda d: ops.sum(normal(0, 3), [np.zeros(1)], device=d), "plain Python value"),
-        (lambda d: ops.sum(normal(0, 3), device=Device("310p"), out_dtype="bf16"), "bfloat16 result"),
+        (
+            lambda d: ops.sum(normal(0, 3), device=Device("310p"), out_dtype="bf16"),
+            "bfloat16 result",
+        ),
         (lambda d: ops.index_add([1.0, 2.0], [5], [1.0], device=d), "out of range"),
         (lambda d: ops.sum("abc", device=d), "numeric array"),
         (lambda d: ops.sum(normal(0, 3), device=d, order=Order(lanes=3)), "power of two"),
-        (lambda d: ops.index_add(normal(0, 3), np.ones(2, F32), normal(0, 2), device=d), "integers"),
-        (lambda d: ops.index_add(normal(0, 3, 2), [0], normal(0, 1, 3), device=d), r"updates of shape \(1, 2\)"),
+        (
+            lambda d: ops.index_add(normal(0, 3), np.ones(2, F32), normal(0, 2), device=d),
+            "integers",
+        ),
+        (
+            lambda d: ops.index_add(normal(0, 3, 2), [0], normal(0, 1, 3), device=d),
+            r"updates of shape \(1, 2\)",
+        ),
         (lambda d: ops.reduce_scatter(normal(0, 4, 6), device=d), "multiple"),
     ],
 )

@@ -27,7 +27,9 @@ def test_revealed_then_replayed(name, n):
     assert n < 100 or changed(replayed, ops.sum(x, -1, device=DEVICE)) > 0
 
 
-@pytest.mark.parametrize(("device", "n"), [(DEVICE, 333), (Device("toy"), 333), (Device("toy", 3), 100)])
+@pytest.mark.parametrize(
+    ("device", "n"), [(DEVICE, 333), (Device("toy"), 333), (Device("toy", 3), 100)]
+)
 def test_the_order_of_a_sum_is_recovered(device, n):
     tree = reveal(lambda x: ops.sum(x, device=device), n)
     assert tree.difference(jnpu.plan(ops.sum, spec(n), device=device)) is None
@@ -35,7 +37,8 @@ def test_the_order_of_a_sum_is_recovered(device, n):
 
 
 @pytest.mark.parametrize(
-    ("chip", "column", "n", "widest"), [("910b", 0, 101, 5), ("950", 0, 40, 2), ("toy", 0, 200, 5), ("toy", 70, 45, 5)]
+    ("chip", "column", "n", "widest"),
+    [("910b", 0, 101, 5), ("950", 0, 40, 2), ("toy", 0, 200, 5), ("toy", 70, 45, 5)],
 )
 def test_the_order_of_a_matmul_is_recovered(chip, column, n, widest):
     b, device = jnp.ones((n, column + 1)), Device(chip)

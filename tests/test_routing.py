@@ -69,7 +69,12 @@ def test_other_chips_and_dtypes_follow_the_same_rules():
 def test_engines(op, dtypes, options, on_core):
     chips = "310b", "310p", "610lite", "910", "910b", "950"
     assert (
-        " ".join(c for c in chips if jnpu.route(op, *dtypes, device=Device(c), **options).engine == "aicore") == on_core
+        " ".join(
+            c
+            for c in chips
+            if jnpu.route(op, *dtypes, device=Device(c), **options).engine == "aicore"
+        )
+        == on_core
     )
 
 
@@ -128,7 +133,8 @@ def test_a_silent_trip_to_the_ai_cpu():
 
     assert not jnpu.routes(cured, keys, device=device)
     assert ("sort", "aicore") in [
-        (entry.op, entry.engine) for entry in jnpu.routes(cured, keys, device=device, everything=True)
+        (entry.op, entry.engine)
+        for entry in jnpu.routes(cured, keys, device=device, everything=True)
     ]
     assert_same_bits(jnpu.emulate(cured, device)(keys), order(keys))
 

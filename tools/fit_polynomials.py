@@ -12,7 +12,9 @@ def show(name: str, fn: Callable[[np.ndarray], np.ndarray], degree: int) -> None
     coefficients = chebyshev.cheb2poly(chebyshev.chebinterpolate(fn, degree))
     x = np.linspace(-1, 1, 20_001)[1:-1]
     error = np.abs(np.polyval(coefficients[::-1], x) / fn(x) - 1).max()
-    print(f"# relative error {error:.1e}\n{name} = {tuple(float(f'{c:.13g}') for c in coefficients)}")
+    print(
+        f"# relative error {error:.1e}\n{name} = {tuple(float(f'{c:.13g}') for c in coefficients)}"
+    )
 
 
 def scaled_erfc(t: np.ndarray) -> np.ndarray:
@@ -31,7 +33,9 @@ def show_exp() -> None:
     """(exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2, rounded to float32 so that its products are exact."""
     half = np.log(2) / 2
     fit = chebyshev.Chebyshev.interpolate(lambda r: (np.expm1(r) - r) / r**2, 5, [-half, half])
-    print(f"_EXP_TAIL = {tuple(fit.convert(kind=np.polynomial.Polynomial).coef.astype(np.float32).tolist())}")
+    print(
+        f"_EXP_TAIL = {tuple(fit.convert(kind=np.polynomial.Polynomial).coef.astype(np.float32).tolist())}"
+    )
 
 
 if __name__ == "__main__":

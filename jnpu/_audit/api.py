@@ -20,11 +20,20 @@ MAX_BATCH_LIMIT = 2**17
 
 def _divergence_finding(divergence: Divergence, axis: str) -> Finding:
     node, sizes = divergence
-    where = f"batch size {sizes[0]} than at " + ("others" if sizes[0] == sizes[1] else str(sizes[1]))
-    cause = (
-        f"The function itself runs other ops at {where}. A test of the size, or einsum's choice of path, can do that."
+    where = f"batch size {sizes[0]} than at " + (
+        "others" if sizes[0] == sizes[1] else str(sizes[1])
     )
-    return Finding(axis, node.name if node else "", node.source if node else UNKNOWN, "", cause, "program", None, sizes)
+    cause = f"The function itself runs other ops at {where}. A test of the size, or einsum's choice of path, can do that."
+    return Finding(
+        axis,
+        node.name if node else "",
+        node.source if node else UNKNOWN,
+        "",
+        cause,
+        "program",
+        None,
+        sizes,
+    )
 
 
 def audit(
@@ -51,7 +60,10 @@ def audit(
         levels, host, rules: as for `jnpu.emulate`.
         check: a training step sums over its batch, so it takes `check=("run",)`, and no `in_axes`.
     """
-    settings, asked = (Settings.of(device, levels, host, rules), (check,) if isinstance(check, str) else tuple(check))
+    settings, asked = (
+        Settings.of(device, levels, host, rules),
+        (check,) if isinstance(check, str) else tuple(check),
+    )
     if not asked or not set(asked) <= set(AXES):
         raise ArgumentError(f"check={asked!r} must name some of {AXES}.")
     checked = tuple(axis for axis in AXES if axis in asked)
@@ -59,7 +71,9 @@ def audit(
     limit = None if checked == ("run",) else max_batch
     traced, policy = trace_batch(fn, args, in_axes, limit), Policy(settings)
     settings.check_scopes(traced.frame)
-    fallbacks = dict.fromkeys(entry for entry in placements(traced.example, policy) if entry.engine != "aicore")
+    fallbacks = dict.fromkeys(
+        entry for entry in placements(traced.example, policy) if entry.engine != "aicore"
+    )
     for entry in fallbacks:
         if entry.engine == "refused":
             raise DtypeError(f"{entry.op}: {entry.reason}\n  at {entry.source}")
@@ -75,7 +89,9 @@ def audit(
         findings=tuple(findings),
         fallbacks=tuple(entry for entry in fallbacks if entry.engine == "aicpu"),
         host=tuple(flow.host),
-        assumptions=tuple(sentence.replace("{ops}", ", ".join(ops)) for sentence, ops in flow.assumed.items()),
+        assumptions=tuple(
+            sentence.replace("{ops}", ", ".join(ops)) for sentence, ops in flow.assumed.items()
+        ),
         notes=traced.notes,
     )
 

@@ -22,7 +22,11 @@ from .orders import Use
 from .report import Finding
 from .tracing import BatchTrace
 
-_BREAKS = {lanes.POSITION: ("position", "batch"), lanes.ONE_KEY: ("position", "batch"), lanes.SIZE: ("batch",)}
+_BREAKS = {
+    lanes.POSITION: ("position", "batch"),
+    lanes.ONE_KEY: ("position", "batch"),
+    lanes.SIZE: ("batch",),
+}
 
 
 class Track(NamedTuple):
@@ -47,16 +51,28 @@ class Flow:
         self._verdicts: dict[Any, list[Finding]] = {}
         self._inputs: dict[Node, list[Track]] = {}
         self._rewritten: Node | None = None
-        self._readers = {v: node for node in traced.frame.nodes for v in node.eqn.invars if isinstance(v, Var)}
+        self._readers = {
+            v: node for node in traced.frame.nodes for v in node.eqn.invars if isinstance(v, Var)
+        }
 
     def findings(self, batched: Sequence[int | None]) -> list[Finding]:
         frame = self.traced.frame
         consts = [self._constant(var) for var in frame.jaxpr.constvars]
-        blame = _blame(self._run(frame, [Track(None if axis is None else Lane(axis, 1)) for axis in batched], consts))
-        reaching = [dataclasses.replace(f, count=len(nodes)) for bit, f, nodes in self._found.values() if blame & bit]
+        blame = _blame(
+            self._run(
+                frame, [Track(None if axis is None else Lane(axis, 1)) for axis in batched], consts
+            )
+        )
+        reaching = [
+            dataclasses.replace(f, count=len(nodes))
+            for bit, f, nodes in self._found.values()
+            if blame & bit
+        ]
         coupled: dict[Any, Finding] = {}
         # A mean over the batch also divides by its size; one finding says enough about that line.
-        for finding in sorted((f for f in reaching if f.basis == "program"), key=lambda f: f.cause != lanes.MIXES):
+        for finding in sorted(
+            (f for f in reaching if f.basis == "program"), key=lambda f: f.cause != lanes.MIXES
+        ):
             coupled.setdefault(finding.source, finding)
         return [f for f in reaching if f.basis != "program" or coupled[f.source] is f]
 
@@ -68,8 +84,12 @@ class Flow:
         cause = (lanes.POSITION if lane else lanes.SIZE) if var in self.traced.sized else None
         return Track(lane, self._coupling(reader, cause))
 
-    def _run(self, frame: Frame, tracks: Sequence[Track], consts: Sequence[Track] | None = None) -> list[Track]:
-        return frame.evaluate(tracks, self._visit, consts or [Track()] * len(frame.consts), lambda _: Track())
+    def _run(
+        self, frame: Frame, tracks: Sequence[Track], consts: Sequence[Track] | None = None
+    ) -> list[Track]:
+        return frame.evaluate(
+            tracks, self._visit, consts or [Track()] * len(frame.consts), lambda _: Track()
+        )
 
     def _record(self, node: Node, finding: Finding) -> int:
         key = node.source, finding.axis, finding.op, finding.shapes, finding.cause, finding.cure
@@ -79,12 +99,22 @@ class Flow:
         return bit
 
     def _coupling(self, node: Node, cause: str | None) -> int:
-        axes = [axis for axis in _BREAKS.get(cause or "", ("batch", "position")) if axis in self.scope.check]
-        if cause is None or not axes or (self._rewritten and not self.policy.overridden(self._rewritten)):
+        axes = [
+            axis
+            for axis in _BREAKS.get(cause or "", ("batch", "position"))
+            if axis in self.scope.check
+        ]
+        if (
+            cause is None
+            or not axes
+            or (self._rewritten and not self.policy.overridden(self._rewritten))
+        ):
             return 0
         shapes = " ".join(str(Spec.of(aval)) for aval in node.inputs or node.outputs)
         name = dict(node.params.get("options", ())).get("name", node.name.removeprefix("jnpu_"))
-        return self._record(node, Finding(axes[0], name, node.source, shapes, cause, "program", None))
+        return self._record(
+            node, Finding(axes[0], name, node.source, shapes, cause, "program", None)
+        )
 
     def _visit(self, node: Node, tracks: list[Track]) -> list[Track]:
         self._inputs[node] = tracks
@@ -103,17 +133,28 @@ class Flow:
                 blame |= _blame(self._run(expansion, [Track(lane) for lane in given]))
                 self._rewritten = outer
             elif self.policy.overridden(node):
-                self.host[Placement(node.name, tuple(str(aval.dtype) for aval in node.inputs), "host", node.source)] = (
-                    None
-                )
+                self.host[
+                    Placement(
+                        node.name,
+                        tuple(str(aval.dtype) for aval in node.inputs),
+                        "host",
+                        node.source,
+                    )
+                ] = None
         return [Track(lane, blame) for lane in outputs]
 
     def _inherited(self, node: Node, tracks: list[Track]) -> int:
-        column = lanes.own_sample_column(node, [track.lane for track in tracks]) if lanes.indexes(node) else None
+        column = (
+            lanes.own_sample_column(node, [track.lane for track in tracks])
+            if lanes.indexes(node)
+            else None
+        )
         if column is None:
             return _blame(tracks)
         parts = index_parts(node)
-        others = [track for i, track in enumerate(self._inputs[parts]) if i != column] if parts else []
+        others = (
+            [track for i, track in enumerate(self._inputs[parts]) if i != column] if parts else []
+        )
         return _blame([tracks[0], *others, *tracks[2:]])
 
     def _op(self, op: Op, node: Node, op_lanes: list[Lane | None], separate: bool) -> int:
@@ -126,15 +167,23 @@ class Flow:
             self._verdicts[key] = judge(use, self.scope, follows) if reduces else []
             for sentence in assumptions(use, self._verdicts[key], self.scope) if reduces else ():
                 self.assumed.setdefault(sentence, {})[use.name] = None
-        return functools.reduce(operator.or_, (self._record(node, finding) for finding in self._verdicts[key]), 0)
+        return functools.reduce(
+            operator.or_, (self._record(node, finding) for finding in self._verdicts[key]), 0
+        )
 
     def _joined(self, node: Node, left: Sequence[Track], right: Sequence[Track]) -> list[Track]:
         """Values that may come from either side: two branches, or two iterations."""
         joined = []
         for a, b in zip(left, right):
-            clash = a.lane and b.lane and None not in (a.lane.inner, b.lane.inner) and a.lane != b.lane
+            clash = (
+                a.lane and b.lane and None not in (a.lane.inner, b.lane.inner) and a.lane != b.lane
+            )
             lane = a.lane if a.lane and a.lane.inner else b.lane
-            joined.append(Track(lane, a.blame | b.blame | self._coupling(node, lanes.MIXES if clash else None)))
+            joined.append(
+                Track(
+                    lane, a.blame | b.blame | self._coupling(node, lanes.MIXES if clash else None)
+                )
+            )
         return joined
 
     def _nested(self, node: Node, tracks: list[Track]) -> list[Track]:
@@ -166,7 +215,10 @@ class Flow:
         test_consts, body_consts, carries = node.loop_inputs(tracks)
         while True:
             (test,) = self._run(node.frames[0], test_consts + carries)
-            updated = [Track(t.lane, t.blame | test.blame) for t in self._run(node.frames[1], body_consts + carries)]
+            updated = [
+                Track(t.lane, t.blame | test.blame)
+                for t in self._run(node.frames[1], body_consts + carries)
+            ]
             if (joined := self._joined(node, carries, updated)) == carries:
                 return carries
             carries = joined
@@ -181,7 +233,10 @@ class Flow:
         else:
             blame = 0
         slices = [
-            Track(t.lane._replace(axis=t.lane.axis - 1) if t.lane and t.lane.axis else None, t.blame) for t in sequences
+            Track(
+                t.lane._replace(axis=t.lane.axis - 1) if t.lane and t.lane.axis else None, t.blame
+            )
+            for t in sequences
         ]
         while True:
             outputs = self._run(node.frames[0], consts + carries + slices)
@@ -193,5 +248,6 @@ class Flow:
         if any(lanes.layout(tuple(aval.shape)) is True for aval in node.outputs):
             blame |= self._coupling(node, lanes.MIXES)
         return [
-            Track(lanes.default_lane(aval, t.lane.inner if t.lane else inner), t.blame | blame) for aval, t in results
+            Track(lanes.default_lane(aval, t.lane.inner if t.lane else inner), t.blame | blame)
+            for aval, t in results
         ]

@@ -43,7 +43,17 @@ def _finding(use: Use, axis: str, found: Disagreement, cure: int | None) -> Find
     rows = () if found.stages[0].races else found.samples
     shown = functools.partial(witness, use, found, axis)
     return Finding(
-        axis, use.name, UNKNOWN, shapes, cause, basis, cure, found.sizes, rows, found.switches, _witness=shown
+        axis,
+        use.name,
+        UNKNOWN,
+        shapes,
+        cause,
+        basis,
+        cure,
+        found.sizes,
+        rows,
+        found.switches,
+        _witness=shown,
     )
 
 
@@ -53,8 +63,13 @@ def judge(use: Use, scope: Scope, follows_samples: bool) -> list[Finding]:
     for axis in ("run", *(axis for axis in scope.check if axis != "run" and follows_samples)):
         if found := _disagreement(use, axis, scope):
             higher = range(use.device.level + 1, use.device.soc.max_level + 1)
-            cure = next((level for level in higher if not _disagreement(use.at_level(level), axis, scope)), None)
-            findings.append(_finding(use, axis if axis in scope.check else scope.check[0], found, cure))
+            cure = next(
+                (level for level in higher if not _disagreement(use.at_level(level), axis, scope)),
+                None,
+            )
+            findings.append(
+                _finding(use, axis if axis in scope.check else scope.check[0], found, cure)
+            )
             if axis == "run":
                 if cure is None:
                     break
@@ -69,7 +84,9 @@ def assumptions(use: Use, findings: Sequence[Finding], scope: Scope) -> list[str
     if any(stage.basis == "assumed" for stage in stages):
         sentences.append(f"On {soc}, the order of additions of {{ops}} is assumed, not published.")
     # The 950 slices a float32 K unless an operand fits on the chip, which no level is known to change.
-    sliced = use.name == "matmul" and any(stage.order.span for stage in use.at_level(soc.max_level).stages(1))
+    sliced = use.name == "matmul" and any(
+        stage.order.span for stage in use.at_level(soc.max_level).stages(1)
+    )
     documented = _DOCUMENTED_AS.get(use.name, use.name) in soc.level3_documented and not sliced
     relies = use.device.level == 3 or any(finding.cure == 3 for finding in findings)
     if relies and "batch" in scope.check and not documented:

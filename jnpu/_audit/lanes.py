@@ -68,12 +68,25 @@ def _acts_along(node: Node, position: int) -> Sequence[int]:
 def own_sample_column(node: Node, lanes: Sequence[Lane | None]) -> int | None:
     """In a gather or a scatter, the index column that makes each sample address its own row."""
     operand, indices = lanes[0], lanes[1]
-    if not operand or not indices or node.inputs[0].shape[operand.axis] != node.inputs[1].shape[indices.axis]:
+    if (
+        not operand
+        or not indices
+        or node.inputs[0].shape[operand.axis] != node.inputs[1].shape[indices.axis]
+    ):
         return None
     numbers = node.params["dimension_numbers"]
-    targets = numbers.start_index_map if node.name == "gather" else numbers.scatter_dims_to_operand_dims
+    targets = (
+        numbers.start_index_map if node.name == "gather" else numbers.scatter_dims_to_operand_dims
+    )
     found = enumerate(zip(columns(node), targets))
-    return next((i for i, (ramp, target) in found if target == operand.axis and ramp == (indices.axis, True)), None)
+    return next(
+        (
+            i
+            for i, (ramp, target) in found
+            if target == operand.axis and ramp == (indices.axis, True)
+        ),
+        None,
+    )
 
 
 def indexes(node: Node) -> bool:
@@ -91,7 +104,10 @@ def _addresses_other_samples(node: Node, lanes: Sequence[Lane | None]) -> bool:
     if node.name == "gather":
         axis = lanes[0].axis
         whole: Any = node.eqn.invars[0].aval
-        return axis not in numbers.operand_batching_dims and node.params["slice_sizes"][axis] != whole.shape[axis]
+        return (
+            axis not in numbers.operand_batching_dims
+            and node.params["slice_sizes"][axis] != whole.shape[axis]
+        )
     return lanes[0].axis in numbers.inserted_window_dims or not lanes[2]
 
 
@@ -102,10 +118,15 @@ def _reshaped(node: Node, lane: Lane, axis: int, share: int) -> Lane | None:
         order = list(node.params["dimensions"])
         before, lane = [before[i] for i in order], lane._replace(axis=order.index(lane.axis))
     whole = size_at(before[lane.axis], b=1)
-    if lane.inner is None and share <= whole and math.prod(before[: lane.axis]) <= math.prod(after[:axis]):
+    if (
+        lane.inner is None
+        and share <= whole
+        and math.prod(before[: lane.axis]) <= math.prod(after[:axis])
+    ):
         return Lane(axis, None if share > 1 else 1)
     inner, remainder = divmod(
-        (lane.inner or whole) * math.prod(before[lane.axis + 1 :]), math.prod(after[axis + 1 :]) or 1
+        (lane.inner or whole) * math.prod(before[lane.axis + 1 :]),
+        math.prod(after[axis + 1 :]) or 1,
     )
     return Lane(axis, inner) if inner and not remainder and share % inner == 0 else None
 
@@ -131,7 +152,9 @@ def follow(node: Node, lanes: Sequence[Lane | None]) -> tuple[list[Lane | None],
         if not all(outputs):
             return outputs, MIXES
         if node.name == "tile":
-            return [lane and lane._replace(inner=node.inputs[0].shape[lane.axis]) for lane in outputs], None
+            return [
+                lane and lane._replace(inner=node.inputs[0].shape[lane.axis]) for lane in outputs
+            ], None
         constant = node.name in ("broadcast_in_dim", "empty") or (
             node.name == "iota" and outputs[0] and outputs[0].axis != node.params["dimension"]
         )
@@ -147,9 +170,13 @@ def follow(node: Node, lanes: Sequence[Lane | None]) -> tuple[list[Lane | None],
     }
     if node.name == "reshape":
         assert lanes[0] and outputs[0]
-        moved = _reshaped(node, lanes[0], outputs[0].axis, size_at(node.outputs[0].shape[outputs[0].axis], b=1))
+        moved = _reshaped(
+            node, lanes[0], outputs[0].axis, size_at(node.outputs[0].shape[outputs[0].axis], b=1)
+        )
         return ([moved], None) if moved else (outputs, MIXES)
     if node.name in _RESIZES:
-        return outputs, MIXES if any(share % inner for share in shares for inner in inners if inner) else None
+        return outputs, MIXES if any(
+            share % inner for share in shares for inner in inners if inner
+        ) else None
     # A scatter's indices may hold several updates for each row.
     return outputs, MIXES if len(shares) > 1 and node.name != "jnpu_scatter" else None

@@ -31,22 +31,42 @@ class Use:
     """One op whose shapes are written in terms of the batch size."""
 
     def __init__(
-        self, op: Op, params: dict[str, Any], inputs: Sequence[Any], output: Any, lanes: Sequence[Lane | None]
+        self,
+        op: Op,
+        params: dict[str, Any],
+        inputs: Sequence[Any],
+        output: Any,
+        lanes: Sequence[Lane | None],
     ) -> None:
-        self.op, self.params, self.inputs, self.output, self.lanes = (op, params, list(inputs), output, list(lanes))
+        self.op, self.params, self.inputs, self.output, self.lanes = (
+            op,
+            params,
+            list(inputs),
+            output,
+            list(lanes),
+        )
         launch, self.operands, self.options = op.unpack(inputs, params)
         self.device, self.lane = launch.device, lanes[-1]
         self.name: str = self.options.get("name", op.name.removeprefix("jnpu_"))
-        self._lines = [(shape_at(x.shape, 1), shape_at(x.shape, 2), x.dtype) for x in (*self.operands, output)]
+        self._lines = [
+            (shape_at(x.shape, 1), shape_at(x.shape, 2), x.dtype) for x in (*self.operands, output)
+        ]
         self._numbers: dict[Order, int] = {}
 
     def at_level(self, level: int) -> "Use":
-        return Use(self.op, self.params | {"device": self.device.at_level(level)}, self.inputs, self.output, self.lanes)
+        return Use(
+            self.op,
+            self.params | {"device": self.device.at_level(level)},
+            self.inputs,
+            self.output,
+            self.lanes,
+        )
 
     def specs(self, batch: int) -> list[Spec]:
         """The operands' specs, followed by the output's."""
         return [
-            Spec(tuple(m + (n - m) * (batch - 1) for m, n in zip(one, two)), dtype) for one, two, dtype in self._lines
+            Spec(tuple(m + (n - m) * (batch - 1) for m, n in zip(one, two)), dtype)
+            for one, two, dtype in self._lines
         ]
 
     def stages(self, batch: int) -> tuple[Stage, ...]:
@@ -54,7 +74,9 @@ class Use:
 
     def race(self, sizes: Sequence[int]) -> Disagreement | None:
         racing = ((size, stage) for size in sizes for stage in self.stages(size) if stage.races)
-        return next((Disagreement((n, n), (0, 0), (s, s), (s.order, s.order)) for n, s in racing), None)
+        return next(
+            (Disagreement((n, n), (0, 0), (s, s), (s.order, s.order)) for n, s in racing), None
+        )
 
     @functools.cached_property
     def _probes(self) -> tuple[np.ndarray, np.ndarray, int]:
@@ -85,7 +107,10 @@ class Use:
     def _orders(self, stage: Stage, batch: int, sample: int) -> np.ndarray:
         """A number for the canonical order of each probe; one number stands for all."""
         numbers = np.array(
-            [self._numbers.setdefault(o.canonical(stage.terms), len(self._numbers)) for o in stage.orders]
+            [
+                self._numbers.setdefault(o.canonical(stage.terms), len(self._numbers))
+                for o in stage.orders
+            ]
         )
         if stage.uniform:
             return numbers
@@ -105,7 +130,9 @@ class Use:
         for batch in range(2, max_batch + 1):
             for stage in self.stages(batch):
                 if not stage.uniform and (
-                    orders := self._differing(*(self._orders(stage, batch, s) for s in (0, batch - 1)))
+                    orders := self._differing(
+                        *(self._orders(stage, batch, s) for s in (0, batch - 1))
+                    )
                 ):
                     return Disagreement((batch, batch), (0, batch - 1), (stage, stage), orders)
         return None
@@ -118,7 +145,9 @@ class Use:
                 alike = (old.orders, old.tile, old.tail, new.tail) == (new.orders, new.tile, 0, 0)
                 if alike and (new.uniform or not self._probes[0].any()):
                     continue  # The first sample keeps its tiles.
-                if orders := self._differing(self._orders(old, batch - 1, 0), self._orders(new, batch, 0)):
+                if orders := self._differing(
+                    self._orders(old, batch - 1, 0), self._orders(new, batch, 0)
+                ):
                     yield Disagreement((batch - 1, batch), (0, 0), (old, new), orders)
                     break
             before = now
@@ -126,4 +155,8 @@ class Use:
     def batch(self, max_batch: int) -> Disagreement | None:
         """The first batch size at which the first sample's order changes, with the later ones listed."""
         found = [switch for switch, _ in zip(self._switches(max_batch), range(_LISTED_SWITCHES))]
-        return found[0]._replace(switches=tuple(switch.sizes[1] for switch in found)) if found else None
+        return (
+            found[0]._replace(switches=tuple(switch.sizes[1] for switch in found))
+            if found
+            else None
+        )

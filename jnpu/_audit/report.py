@@ -59,8 +59,13 @@ class Finding:
             where = f" differs between rows {self.rows[0]} and {self.rows[1]} of a batch of {self.sizes[0]}"
         elif self.sizes and self.sizes[0] != self.sizes[1]:
             later = ", ".join(map(str, self.switches[1:6])) + ", ..." * (len(self.switches) > 6)
-            where = f" changes from size {self.sizes[0]} to size {self.sizes[1]}" + f" (and at {later})" * bool(later)
-        return f"{self.axis}: {self.op} {self.shapes}{where}" + f", {self.count} times" * (self.count > 1)
+            where = (
+                f" changes from size {self.sizes[0]} to size {self.sizes[1]}"
+                + f" (and at {later})" * bool(later)
+            )
+        return f"{self.axis}: {self.op} {self.shapes}{where}" + f", {self.count} times" * (
+            self.count > 1
+        )
 
     def _verdict(self) -> str:
         cure = "No level cures it." if self.cure is None else f"Level {self.cure} cures it."
@@ -111,13 +116,25 @@ class Report:
     def _summary(self) -> str:
         sizes = f"batch sizes 1 to {self.max_batch}" if self.max_batch else "the given shapes"
         count, lines = len(self.findings), len(self.by_line())
-        found = f"{count} finding{'s' * (count > 1)} on {lines} line{'s' * (lines > 1)}" if count else "no findings"
-        cure = "" if self.ok else " No level cures them all." if self.cure is None else f" Level {self.cure} cures all."
+        found = (
+            f"{count} finding{'s' * (count > 1)} on {lines} line{'s' * (lines > 1)}"
+            if count
+            else "no findings"
+        )
+        cure = (
+            ""
+            if self.ok
+            else " No level cures them all."
+            if self.cure is None
+            else f" Level {self.cure} cures all."
+        )
         return f"{self.function} on {self.device}: {found}.{cure} Checked: {', '.join(self.checked)}, for {sizes}."
 
     def _appendices(self) -> Iterator[tuple[str, list[str]]]:
         titles = "On the AI CPU", "Left to the host, and not checked", "Assumed", "Notes"
-        for title, entries in zip(titles, (self.fallbacks, self.host, self.assumptions, self.notes)):
+        for title, entries in zip(
+            titles, (self.fallbacks, self.host, self.assumptions, self.notes)
+        ):
             if entries:
                 yield title, [str(entry) for entry in entries]
 
@@ -136,7 +153,11 @@ class Report:
         for source, findings in self.by_line().items():
             lines += ["", source]
             for finding in findings:
-                lines += [wrapped(finding._headline(), 2), wrapped(finding.cause, 4), wrapped(finding._verdict(), 4)]
+                lines += [
+                    wrapped(finding._headline(), 2),
+                    wrapped(finding.cause, 4),
+                    wrapped(finding._verdict(), 4),
+                ]
         for title, entries in self._appendices():
             lines += ["", f"{title}:", *(wrapped(entry, 2) for entry in entries)]
         return "\n".join(lines)
@@ -152,9 +173,13 @@ class Report:
         if self.findings:
             grouped = (finding for findings in self.by_line().values() for finding in findings)
             rows = (row("td", f.source, f._headline(), f.cause, f._verdict()) for f in grouped)
-            parts.append(f"<table>{row('th', 'Line', 'What differs', 'Why', 'Cure')}{''.join(rows)}</table>")
+            parts.append(
+                f"<table>{row('th', 'Line', 'What differs', 'Why', 'Cure')}{''.join(rows)}</table>"
+            )
         for title, entries in self._appendices():
-            parts.append(f"{tag('b', title)}<ul>{''.join(tag('li', entry) for entry in entries)}</ul>")
+            parts.append(
+                f"{tag('b', title)}<ul>{''.join(tag('li', entry) for entry in entries)}</ul>"
+            )
         return "\n".join(parts)
 
     _repr_html_ = to_html
@@ -164,7 +189,10 @@ class Report:
             public = {name: value for name, value in fields.items() if not name.startswith("_")}
             return public | {"source": vars(fields["source"])}
 
-        records = {name: [record(entry._asdict()) for entry in getattr(self, name)] for name in ("fallbacks", "host")}
+        records = {
+            name: [record(entry._asdict()) for entry in getattr(self, name)]
+            for name in ("fallbacks", "host")
+        }
         records["findings"] = [record(vars(finding)) for finding in self.findings]
         return json.dumps({"format": FORMAT, "ok": self.ok} | vars(self) | records, indent=2)
 
@@ -173,16 +201,27 @@ class Report:
         """Reads what `to_json` wrote. Witnesses are not stored."""
 
         def fields(record: dict[str, Any]) -> dict[str, Any]:
-            converted = {name: tuple(value) if isinstance(value, list) else value for name, value in record.items()}
-            return converted | ({"source": Source(**record["source"])} if "source" in record else {})
+            converted = {
+                name: tuple(value) if isinstance(value, list) else value
+                for name, value in record.items()
+            }
+            return converted | (
+                {"source": Source(**record["source"])} if "source" in record else {}
+            )
 
         try:
             stored = json.loads(text)
             version, _ = stored.pop("format"), stored.pop("ok")
             if version == FORMAT:
-                for name, kind in (("findings", Finding), ("fallbacks", Placement), ("host", Placement)):
+                for name, kind in (
+                    ("findings", Finding),
+                    ("fallbacks", Placement),
+                    ("host", Placement),
+                ):
                     stored[name] = [kind(**fields(record)) for record in stored[name]]
                 return cls(**fields(stored))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ArgumentError(f"This is not a jnpu report: {error!r}") from None
-        raise ArgumentError(f"The report has format {version!r}, but this release reads format {FORMAT}.")
+        raise ArgumentError(
+            f"The report has format {version!r}, but this release reads format {FORMAT}."
+        )

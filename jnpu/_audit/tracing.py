@@ -19,7 +19,12 @@ from .._walk.trace import Skeleton, as_jit_takes_it, as_pytree, is_array, split_
 
 (BATCH,) = jax.export.symbolic_shape("b")
 _TWO_SIZES = 5, 7  # Unlikely to equal another axis, which can change what JAX traces.
-_VALUE_PARAMETERS = "length", "y", "start_indices", "padding_config"  # Those that are not just a shape.
+_VALUE_PARAMETERS = (
+    "length",
+    "y",
+    "start_indices",
+    "padding_config",
+)  # Those that are not just a shape.
 
 
 def shape_at(shape: Sequence[Any], batch: int) -> tuple[int, ...]:
@@ -68,7 +73,9 @@ def _batch_axes(fn: Any, args: Sequence[Any], in_axes: Any) -> list[int | None]:
     try:
         jax.tree.map(note, prefix, (as_pytree(fn), tuple(args)), is_leaf=lambda axis: axis is None)
     except ValueError:
-        raise ArgumentError(f"in_axes={in_axes!r} does not match the {len(args)} arguments.") from None
+        raise ArgumentError(
+            f"in_axes={in_axes!r} does not match the {len(args)} arguments."
+        ) from None
     return axes
 
 
@@ -77,7 +84,9 @@ def _example_size(arrays: Sequence[Any], axes: Sequence[int | None]) -> int:
     for array, axis in zip(arrays, axes):
         if axis is not None:
             if not isinstance(axis, int | np.integer) or not -array.ndim <= axis < array.ndim:
-                raise ArgumentError(f"in_axes gives axis {axis!r} for an array of shape {array.shape}.")
+                raise ArgumentError(
+                    f"in_axes gives axis {axis!r} for an array of shape {array.shape}."
+                )
             sizes.add(array.shape[axis])
     if len(sizes) != 1:
         found = f"their sizes are {sorted(sizes)}" if sizes else "it marks no array"
@@ -85,18 +94,26 @@ def _example_size(arrays: Sequence[Any], axes: Sequence[int | None]) -> int:
     return max(1, sizes.pop())
 
 
-def _trace_at(call: Skeleton, arrays: Sequence[Any], axes: Sequence[int | None], size: Any) -> Frame:
+def _trace_at(
+    call: Skeleton, arrays: Sequence[Any], axes: Sequence[int | None], size: Any
+) -> Frame:
     def resized(array: Any, axis: int) -> Any:
         return jax.ShapeDtypeStruct(
             [size if i == axis % array.ndim else n for i, n in enumerate(array.shape)], array.dtype
         )
 
-    return trace(call, [array if axis is None else resized(array, axis) for array, axis in zip(arrays, axes)]).frame
+    return trace(
+        call, [array if axis is None else resized(array, axis) for array, axis in zip(arrays, axes)]
+    ).frame
 
 
 def _first_mismatch(left: Frame, right: Frame, sizes: tuple[int, int]) -> Divergence | None:
     def outline(node: Node | None) -> Any:
-        return node and (node.name, node.source, [(aval.ndim, aval.dtype) for aval in (*node.inputs, *node.outputs)])
+        return node and (
+            node.name,
+            node.source,
+            [(aval.ndim, aval.dtype) for aval in (*node.inputs, *node.outputs)],
+        )
 
     pairs = itertools.zip_longest(left.walk(), right.walk())
     return next((Divergence(a or b, sizes) for a, b in pairs if outline(a) != outline(b)), None)
@@ -108,7 +125,11 @@ def _interpolate(small: Frame, large: Frame) -> frozenset[Any]:
 
     def line(a: Any, b: Any) -> Any:
         slopes = [(n - m) // (second - first) for m, n in zip(a.shape, b.shape)]
-        return a.update(shape=tuple(m + slope * (BATCH - first) if slope else m for m, slope in zip(a.shape, slopes)))
+        return a.update(
+            shape=tuple(
+                m + slope * (BATCH - first) if slope else m for m, slope in zip(a.shape, slopes)
+            )
+        )
 
     def differ(a: Any, b: Any) -> bool:
         """Constants that only repeat one sample's values along the batch axis do not."""
@@ -142,10 +163,18 @@ def _arithmetic(frame: Frame, size: int) -> list[tuple[Node, Any]]:
     """The float arithmetic at one batch size, less what JAX adds or skips for symbolic sizes and for size 1."""
     found = []
     for node in frame.walk():
-        if (node.name in RULES or node.name.startswith("jnpu_")) and has_floats(node) and node.inputs:
-            given, made = (math.prod(shape_at(avals[0].shape, size)) for avals in (node.inputs, node.outputs))
+        if (
+            (node.name in RULES or node.name.startswith("jnpu_"))
+            and has_floats(node)
+            and node.inputs
+        ):
+            given, made = (
+                math.prod(shape_at(avals[0].shape, size)) for avals in (node.inputs, node.outputs)
+            )
             contracts = node.name in ("dot_general", "conv_general_dilated", "reduce_sum")
-            idle = node.name == "convert_element_type" or (node.name == "reduce_sum" and given == made)
+            idle = node.name == "convert_element_type" or (
+                node.name == "reduce_sum" and given == made
+            )
             if not idle and (contracts or node.outputs[0].ndim):
                 found.append((node, (node.name, node.source, made, contracts and given)))
     return found
@@ -153,11 +182,17 @@ def _arithmetic(frame: Frame, size: int) -> list[tuple[Node, Any]]:
 
 def _other_arithmetic(general: Frame, concrete: Frame, size: int) -> Divergence | None:
     """`if batch == 1` is silently false for a symbolic size, and einsum picks its path by size."""
-    pairs = itertools.zip_longest(_arithmetic(concrete, size), _arithmetic(general, size), fillvalue=(None, None))
-    return next((Divergence(a or b, (size, size)) for (a, left), (b, right) in pairs if left != right), None)
+    pairs = itertools.zip_longest(
+        _arithmetic(concrete, size), _arithmetic(general, size), fillvalue=(None, None)
+    )
+    return next(
+        (Divergence(a or b, (size, size)) for (a, left), (b, right) in pairs if left != right), None
+    )
 
 
-def trace_batch(fn: Callable[..., Any], args: Sequence[Any], in_axes: Any, max_batch: int | None) -> BatchTrace:
+def trace_batch(
+    fn: Callable[..., Any], args: Sequence[Any], in_axes: Any, max_batch: int | None
+) -> BatchTrace:
     """With `max_batch=None` the batch is not followed, and the shapes are the example's."""
     call, given = split_call(fn, args, {})
     arrays = list(map(as_jit_takes_it, given))
@@ -183,7 +218,9 @@ def trace_batch(fn: Callable[..., Any], args: Sequence[Any], in_axes: Any, max_b
     example = at(example_size)
     try:
         traced = BatchTrace(at(BATCH), axes, example, example_size)
-    except Exception:  # The example traced, so it is the symbolic size that is refused, in whichever way.
+    except (
+        Exception
+    ):  # The example traced, so it is the symbolic size that is refused, in whichever way.
         traced = _from_two_sizes(at, BatchTrace(example, axes, example, example_size))
     if traced.divergence:
         return traced

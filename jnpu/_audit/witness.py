@@ -38,11 +38,15 @@ class Witness:
         lines = [f"{self.description}: {self.comparison}"]
         if (index := self.comparison.first_index) is not None:
             for value in (np.asarray(self.left[index]), np.asarray(self.right[index])):
-                lines.append(f"  0x{value.view(f'u{value.itemsize}'):0{2 * value.itemsize}x} = {float(value)!r}")
+                lines.append(
+                    f"  0x{value.view(f'u{value.itemsize}'):0{2 * value.itemsize}x} = {float(value)!r}"
+                )
         return "\n".join(lines)
 
 
-def _cancelling(rng: np.random.Generator, spec: Spec, axis: int, shuffle_seed: int, sign: int) -> np.ndarray:
+def _cancelling(
+    rng: np.random.Generator, spec: Spec, axis: int, shuffle_seed: int, sign: int
+) -> np.ndarray:
     """Each value meets its twin times `sign` along `axis`, so that only rounding errors remain of the sum."""
     length = spec.shape[axis]
     shape = (*np.delete(spec.shape, axis), (length + 1) // 2)
@@ -50,7 +54,9 @@ def _cancelling(rng: np.random.Generator, spec: Spec, axis: int, shuffle_seed: i
     if length % 2:
         half[..., -1] = 0
     order = np.random.default_rng(shuffle_seed).permutation(length)
-    return np.moveaxis(np.concatenate([half, sign * half], -1)[..., order], -1, axis).astype(spec.dtype)
+    return np.moveaxis(np.concatenate([half, sign * half], -1)[..., order], -1, axis).astype(
+        spec.dtype
+    )
 
 
 def _inputs(use: Use, specs: list[Spec], seed: int) -> list[np.ndarray]:
@@ -59,12 +65,16 @@ def _inputs(use: Use, specs: list[Spec], seed: int) -> list[np.ndarray]:
 
     def one(position: int, spec: Spec) -> np.ndarray:
         if not is_float(spec.dtype):
-            return np.full(spec.shape, spec.dtype.kind == "b", spec.dtype)  # Every key visible, every index the same.
+            return np.full(
+                spec.shape, spec.dtype.kind == "b", spec.dtype
+            )  # Every key visible, every index the same.
         if cancels and mixed[position]:
             longest = max(mixed[position], key=lambda axis: spec.shape[axis])
             return _cancelling(rng, spec, longest, seed, 1 if position else -1)
         # A softmax has nothing to cancel, and its order does not depend on the dtype.
-        return rng.standard_normal(spec.shape, F32).astype(F32 if use.op.name == "jnpu_softmax" else spec.dtype)
+        return rng.standard_normal(spec.shape, F32).astype(
+            F32 if use.op.name == "jnpu_softmax" else spec.dtype
+        )
 
     return [one(position, spec) for position, spec in enumerate(specs)]
 
@@ -87,7 +97,11 @@ def _runner(use: Use, found: Disagreement, axis: str) -> tuple[str, Callable[[in
     specs, (first, second) = use.specs(found.sizes[1]), found.sizes
     options = use.options | ({"dtype": F32} if use.op.name == "jnpu_conv" else {})
     shapes = f"{use.name} of {', '.join(map(str, specs[:-1]))}"
-    products = math.prod(specs[-1].shape) * found.stages[0].terms * (use.op.name in ("jnpu_matmul", "jnpu_attention"))
+    products = (
+        math.prod(specs[-1].shape)
+        * found.stages[0].terms
+        * (use.op.name in ("jnpu_matmul", "jnpu_attention"))
+    )
     elements = max(math.prod(spec.shape) for spec in specs)
 
     def run_orders(seed: int, side: int) -> Any:
@@ -97,13 +111,18 @@ def _runner(use: Use, found: Disagreement, axis: str) -> tuple[str, Callable[[in
 
     def run_twice(seed: int, side: int) -> Any:
         return use.op(
-            Launch(use.device, 0, run_key(2 * seed + side)), *jax.device_put(_inputs(use, specs[:-1], seed)), **options
+            Launch(use.device, 0, run_key(2 * seed + side)),
+            *jax.device_put(_inputs(use, specs[:-1], seed)),
+            **options,
         )
 
     def run_sample(seed: int, side: int) -> Any:
         assert use.lane
         size = found.sizes[side]
-        operands = [_copies(x, lane, size) for x, lane in zip(_inputs(use, use.specs(1)[:-1], seed), use.lanes)]
+        operands = [
+            _copies(x, lane, size)
+            for x, lane in zip(_inputs(use, use.specs(1)[:-1], seed), use.lanes)
+        ]
         result = np.asarray(use.op(Launch(use.device), *jax.device_put(operands), **options))
         return (
             _by_sample(result, use.lane, size)
@@ -113,8 +132,13 @@ def _runner(use: Use, found: Disagreement, axis: str) -> tuple[str, Callable[[in
 
     if elements > _MOST_ELEMENTS or products > _MOST_PRODUCTS:
         if use.op.name != "jnpu_matmul":
-            raise LimitError(f"A witness for {shapes} is past the size limit. Audit a shorter sequence.")
-        return f"{shapes} is too large to run, so 256 of its sums were added in both orders", run_orders
+            raise LimitError(
+                f"A witness for {shapes} is past the size limit. Audit a shorter sequence."
+            )
+        return (
+            f"{shapes} is too large to run, so 256 of its sums were added in both orders",
+            run_orders,
+        )
     if found.stages[0].races:
         return f"{shapes}, in two runs", run_twice
     if axis == "position":

@@ -18,10 +18,18 @@ _HCCL_BY_LEVEL = ("false", "true", "strict", "strict")
 
 
 def checked_level(level: Any, soc: Soc) -> int:
-    if isinstance(level, bool) or not isinstance(level, numbers.Integral) or int(level) not in range(4):
-        raise ArgumentError(f"level={level!r} is not defined. Use 0 (off), 1 (run), 2 (position) or 3 (batch).")
+    if (
+        isinstance(level, bool)
+        or not isinstance(level, numbers.Integral)
+        or int(level) not in range(4)
+    ):
+        raise ArgumentError(
+            f"level={level!r} is not defined. Use 0 (off), 1 (run), 2 (position) or 3 (batch)."
+        )
     if int(level) > soc.max_level:
-        raise ArgumentError(f"{soc} does not support level={level}. Its highest level is {soc.max_level}.")
+        raise ArgumentError(
+            f"{soc} does not support level={level}. Its highest level is {soc.max_level}."
+        )
     return int(level)
 
 
@@ -72,13 +80,19 @@ class Device:
             overflow=None if overflow is None else str(overflow).lower(),
             hccl=None if hccl is None else str(hccl).lower(),
         )
-        for name, value in (("hf32", hf32), ("conv_hf32", conv_hf32 or False), ("allow_fp16", allow_fp16)):
+        for name, value in (
+            ("hf32", hf32),
+            ("conv_hf32", conv_hf32 or False),
+            ("allow_fp16", allow_fp16),
+        ):
             if not isinstance(value, bool):
                 raise ArgumentError(f"{name}={value!r} must be True or False.")
         if (hf32 or conv_hf32) and not chip.cube.hf32_bits:
             raise ArgumentError(f"{chip} has no HF32. For float32 operands, use allow_fp16=True.")
         if self.overflow not in (None, *chip.formats.overflow):
-            raise ArgumentError(f"overflow={overflow!r} is not a mode of {chip}: use {list(chip.formats.overflow)}.")
+            raise ArgumentError(
+                f"overflow={overflow!r} is not a mode of {chip}: use {list(chip.formats.overflow)}."
+            )
         if self.hccl not in (None, *_HCCL_BY_LEVEL):
             raise ArgumentError(f"hccl={hccl!r} is not defined. Use False, True or 'strict'.")
         if self.hccl == "strict" and not chip.hccl_strict:
@@ -105,7 +119,11 @@ class Device:
 
     def _options(self) -> str:
         given = {name: value for name, value in vars(self).items() if name not in ("soc", "level")}
-        shown = (name for name, value in given.items() if value or (name == "conv_hf32" and value is False))
+        shown = (
+            name
+            for name, value in given.items()
+            if value or (name == "conv_hf32" and value is False)
+        )
         return "".join(f", {name}={given[name]!r}" for name in shown)
 
     def __str__(self) -> str:

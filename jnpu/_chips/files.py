@@ -26,7 +26,9 @@ def _normal(name: str) -> str:
 @functools.cache
 def _shipped() -> dict[str, Table]:
     files = sorted(importlib.resources.files("jnpu.socs").iterdir(), key=lambda file: file.name)
-    return {f.name[:-5]: tomllib.loads(f.read_text("utf-8")) for f in files if f.name.endswith(".toml")}
+    return {
+        f.name[:-5]: tomllib.loads(f.read_text("utf-8")) for f in files if f.name.endswith(".toml")
+    }
 
 
 @functools.cache
@@ -81,7 +83,9 @@ def _resolve(table: Table, family: str, variant: str | None) -> Table:
     fields = _override(base, {"family": family, "name": family} | own)
     if variant is None:
         return fields
-    return _override(fields, {"name": variant} | expect(dict, table["variants"][variant], f"variants.{variant}"))
+    return _override(
+        fields, {"name": variant} | expect(dict, table["variants"][variant], f"variants.{variant}")
+    )
 
 
 def _checked(fields: Table) -> Soc:
@@ -89,13 +93,19 @@ def _checked(fields: Table) -> Soc:
     known = list(field_paths(Soc))
     for field in soc.assumed:
         if field not in known:
-            raise ChipError(f"field 'assumed' lists {field!r}, which is no field.{suggestion(field, known)}")
+            raise ChipError(
+                f"field 'assumed' lists {field!r}, which is no field.{suggestion(field, known)}"
+            )
     if not soc.formats.overflow:
         raise ChipError("field 'formats.overflow' must list at least one mode.")
     if soc.matmul.rotate_chunk % 16:
-        raise ChipError(f"field 'matmul.rotate_chunk' must be a multiple of 16, not {soc.matmul.rotate_chunk}.")
+        raise ChipError(
+            f"field 'matmul.rotate_chunk' must be a multiple of 16, not {soc.matmul.rotate_chunk}."
+        )
     if soc.matmul.rotate_min_k and (soc.matmul.float32_span or soc.matmul.stream_min_k):
-        raise ChipError("field 'matmul.rotate_min_k' must be 0 where stream_min_k or float32_span is set.")
+        raise ChipError(
+            "field 'matmul.rotate_min_k' must be 0 where stream_min_k or float32_span is set."
+        )
     return dataclasses.replace(soc, assumed=tuple(sorted(set(soc.assumed))))
 
 
@@ -113,7 +123,9 @@ def get_soc(name: str | Soc) -> Soc:
     if isinstance(name, Soc):
         return name
     if not isinstance(name, str):
-        raise ChipError(f"A chip is a name such as 'ascend910b' or a Soc from load_soc, not {name!r}.")
+        raise ChipError(
+            f"A chip is a name such as 'ascend910b' or a Soc from load_soc, not {name!r}."
+        )
     return _shipped_soc(*_locate(name))
 
 
@@ -134,7 +146,9 @@ def load_soc(path: str | os.PathLike[str], variant: str | None = None) -> Soc:
     try:
         table = tomllib.loads(Path(path).read_text("utf-8-sig"))
         if expect(int, table.get("format", FORMAT), "format") != FORMAT:
-            raise ChipError(f"field 'format' is {table['format']}, but this release reads format {FORMAT}.")
+            raise ChipError(
+                f"field 'format' is {table['format']}, but this release reads format {FORMAT}."
+            )
         variants = expect(dict, table.get("variants", {}), "variants")
         if variant is not None and variant not in variants:
             raise ChipError(f"field 'variants' has no {variant!r}, only {list(variants)}.")

@@ -12,7 +12,9 @@ def _read(options: Mapping[str, str], name: str, allowed: str) -> int | None:
         return None
     text = str(options[name]).strip()
     if text not in list(allowed):
-        raise ArgumentError(f"E10001: value {options[name]!r} for {name} is invalid. Use {', '.join(allowed)}.")
+        raise ArgumentError(
+            f"E10001: value {options[name]!r} for {name} is invalid. Use {', '.join(allowed)}."
+        )
     return int(text)
 
 

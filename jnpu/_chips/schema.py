@@ -10,7 +10,13 @@ from .._dtypes import as_dtype
 from .._errors import ChipError, DtypeError, suggestion
 from .soc import DtypeName
 
-_KINDS = {bool: "true or false", int: "an integer", str: "a string", list: "a list", dict: "a table"}
+_KINDS = {
+    bool: "true or false",
+    int: "an integer",
+    str: "a string",
+    list: "a list",
+    dict: "a table",
+}
 
 
 @functools.cache
@@ -51,7 +57,9 @@ def build(kind: Any, value: Any, field: str = "") -> Any:
     if origin is Annotated:
         allowed = arguments[1]
         if expect(int, value, field) not in allowed:
-            raise ChipError(f"field {field!r} must be from {allowed[0]} to {allowed[-1]}, not {value}.")
+            raise ChipError(
+                f"field {field!r} must be from {allowed[0]} to {allowed[-1]}, not {value}."
+            )
         return value
     if kind is DtypeName:
         try:
@@ -73,5 +81,7 @@ def _build_table(cls: Any, table: dict[str, Any], prefix: str) -> Any:
             raise ChipError(f"unknown field {prefix + name!r}.{suggestion(name, fields)}")
     for name in fields:
         if name not in table:
-            raise ChipError(f"field {prefix + name!r} is missing. Set it, or inherit it with `extends`.")
+            raise ChipError(
+                f"field {prefix + name!r} is missing. Set it, or inherit it with `extends`."
+            )
     return cls(**{name: build(kind, table[name], prefix + name) for name, kind in fields.items()})

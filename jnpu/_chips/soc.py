@@ -154,7 +154,14 @@ class AiCpuRules:
     scatter_axes: Literal["any", "first or last", "last"]
 
 
-Race = Literal["index_add", "scatter_add", "embedding_backward", "rms_norm_backward", "conv_backward", "all_reduce"]
+Race = Literal[
+    "index_add",
+    "scatter_add",
+    "embedding_backward",
+    "rms_norm_backward",
+    "conv_backward",
+    "all_reduce",
+]
 
 
 @jax.tree_util.register_static
@@ -191,7 +198,9 @@ class Soc:
 
     def basis(self, *fields: str) -> Basis:
         """How well a rule that reads these fields is known."""
-        guessed = any(field in self.assumed or field.partition(".")[0] in self.assumed for field in fields)
+        guessed = any(
+            field in self.assumed or field.partition(".")[0] in self.assumed for field in fields
+        )
         return "assumed" if guessed or not self.real else "documented"
 
     def __hash__(self) -> int:

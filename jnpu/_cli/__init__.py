@@ -16,10 +16,14 @@ def _demo(options: argparse.Namespace) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="jnpu", description="Emulates the numerics of Ascend NPUs.")
+    parser = argparse.ArgumentParser(
+        prog="jnpu", description="Emulates the numerics of Ascend NPUs."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
+    def command(
+        name: str, run: Callable[[argparse.Namespace], int], summary: str
+    ) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=summary, description=run.__doc__ or summary)
         subparser.set_defaults(run=run)
         return subparser
@@ -32,16 +36,26 @@ def _parser() -> argparse.ArgumentParser:
     route.add_argument("dtypes", nargs="+", metavar="DTYPE")
     route.add_argument("--mode", type=int, help="real_div's mode")
     route.add_argument(
-        "--is-scalar", "--is_scalar", type=str.lower, choices=("true", "false"), help="real_div's is_scalar"
+        "--is-scalar",
+        "--is_scalar",
+        type=str.lower,
+        choices=("true", "false"),
+        help="real_div's is_scalar",
     )
     add_soc_option(route, default=None)
-    auditing = command("audit", audit.run, "name the lines of a JAX function that break consistency")
+    auditing = command(
+        "audit", audit.run, "name the lines of a JAX function that break consistency"
+    )
     audit.add_options(auditing)
     add_device_options(auditing)
-    compare = command("compare", dumps.run, "compare two .npy, .npz or .safetensors dumps bit for bit")
+    compare = command(
+        "compare", dumps.run, "compare two .npy, .npz or .safetensors dumps bit for bit"
+    )
     compare.add_argument("files", nargs=2, metavar="FILE")
     check = command("selfcheck", selfcheck.run, "check that this host gives the shipped bits")
-    check.add_argument("--print", action="store_true", help="print this host's digests as JSON instead")
+    check.add_argument(
+        "--print", action="store_true", help="print this host's digests as JSON instead"
+    )
     return parser
 
 

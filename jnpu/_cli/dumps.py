@@ -20,16 +20,22 @@ def _read(path: Path) -> dict[str, np.ndarray]:
     """The arrays by name; that of a .npy file is ""."""
     if path.suffix.lower() == ".safetensors":
         return {
-            name: np.frombuffer(tensor["data"], as_dtype(_FLOAT8.get(tensor["dtype"], tensor["dtype"]))).reshape(
-                tensor["shape"]
-            )
+            name: np.frombuffer(
+                tensor["data"], as_dtype(_FLOAT8.get(tensor["dtype"], tensor["dtype"]))
+            ).reshape(tensor["shape"])
             for name, tensor in safetensors.deserialize(path.read_bytes())
         }
     with path.open("rb") as file:
         loaded = np.load(file, allow_pickle=False)
-        arrays = {"": loaded} if isinstance(loaded, np.ndarray) else {name: np.asarray(loaded[name]) for name in loaded}
+        arrays = (
+            {"": loaded}
+            if isinstance(loaded, np.ndarray)
+            else {name: np.asarray(loaded[name]) for name in loaded}
+        )
     # NumPy saves bfloat16 as two anonymous bytes.
-    return {name: array.view(BF16) if array.dtype == "V2" else array for name, array in arrays.items()}
+    return {
+        name: array.view(BF16) if array.dtype == "V2" else array for name, array in arrays.items()
+    }
 
 
 def _checked_read(path: Path) -> dict[str, np.ndarray]:

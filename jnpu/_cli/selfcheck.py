@@ -40,11 +40,18 @@ def _index(*shape: int) -> np.ndarray:
 
 def _elementary(device: Device) -> Any:
     x, y = (
-        np.concatenate([_patterns(F32, 4096, salt=salt), _values(4096, salt=salt), 20 * _values(999)]) for salt in "xy"
+        np.concatenate(
+            [_patterns(F32, 4096, salt=salt), _values(4096, salt=salt), 20 * _values(999)]
+        )
+        for salt in "xy"
     )
     binary = ("add", "sub", "mul", "div", "pow", "atan2")
-    names = [name for name in FUNCTIONS if name not in ("fma", "log2")]  # JAX 0.10 has no such primitives.
-    return emulate(lambda x, y: [getattr(lax, name)(*(x, y)[: 1 + (name in binary)]) for name in names], device)(x, y)
+    names = [
+        name for name in FUNCTIONS if name not in ("fma", "log2")
+    ]  # JAX 0.10 has no such primitives.
+    return emulate(
+        lambda x, y: [getattr(lax, name)(*(x, y)[: 1 + (name in binary)]) for name in names], device
+    )(x, y)
 
 
 def _arithmetic() -> Any:
@@ -71,7 +78,11 @@ def _model_loss(weights: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:
 
 def _matmul(device: Device, dtype: np.dtype, m: int, k: int, n: int) -> Any:
     return ops.matmul(
-        _values(m, k, dtype=dtype), _values(k, n, dtype=dtype), bias=_values(n), device=device, out_dtype=F32
+        _values(m, k, dtype=dtype),
+        _values(k, n, dtype=dtype),
+        bias=_values(n),
+        device=device,
+        out_dtype=F32,
     )
 
 
@@ -80,16 +91,27 @@ CASES: dict[str, Callable[[], Any]] = {
     "matmul, split": functools.partial(_matmul, A2, F32, 3, 9216, 40),
     "matmul, stream-K": functools.partial(_matmul, A5, F32, 40, 8200, 100),
     "matmul, HF32": functools.partial(_matmul, Device("ascend950", hf32=True), F32, 5, 300, 20),
-    "sum and mean": lambda: (ops.sum(_values(3, 40000), -1, device=A2), ops.mean(_values(70, 33), device=TOY)),
+    "sum and mean": lambda: (
+        ops.sum(_values(3, 40000), -1, device=A2),
+        ops.mean(_values(70, 33), device=TOY),
+    ),
     "cumsum": lambda: ops.cumsum(_values(2, 300), device=TOY),
-    "softmax": lambda: [op(50 * _values(9, 700), device=A2) for op in (ops.softmax, ops.log_softmax)],
-    "norms": lambda: [op(_values(9, 700), _values(700), device=A2) for op in (ops.rms_norm, ops.layer_norm)],
-    "attention": lambda: ops.attention(_values(4, 9, 16), *_values(2, 2, 70, 16), device=TOY, causal=True),
+    "softmax": lambda: [
+        op(50 * _values(9, 700), device=A2) for op in (ops.softmax, ops.log_softmax)
+    ],
+    "norms": lambda: [
+        op(_values(9, 700), _values(700), device=A2) for op in (ops.rms_norm, ops.layer_norm)
+    ],
+    "attention": lambda: ops.attention(
+        _values(4, 9, 16), *_values(2, 2, 70, 16), device=TOY, causal=True
+    ),
     "conv2d": lambda: ops.conv2d(_values(2, 5, 9, 9), _values(4, 5, 3, 3), device=A2, padding=1),
     "index_add": lambda: ops.index_add(
         _values(5, 8, dtype=F16), _index(99), _values(99, 8, dtype=F16), device=A2, key=1
     ),
-    "scatter_add": lambda: ops.scatter_add(_values(5, 8), _index(99, 8), _values(99, 8), device=A5, key=1),
+    "scatter_add": lambda: ops.scatter_add(
+        _values(5, 8), _index(99, 8), _values(99, 8), device=A5, key=1
+    ),
     "all_reduce": lambda: ops.all_reduce(_values(8, 99, dtype=BF16), device=A2, key=1),
     "reduce_scatter": lambda: ops.reduce_scatter(_values(8, 64), device=A5),
     "arithmetic": _arithmetic,
@@ -112,18 +134,27 @@ CASES: dict[str, Callable[[], Any]] = {
 
 
 def _digest(case: Callable[[], Any]) -> str:
-    return hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(case()))).hexdigest()[:16]
+    return hashlib.sha256(
+        b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(case()))
+    ).hexdigest()[:16]
 
 
 def run(options: argparse.Namespace) -> int:
     if options.print:
         print(json.dumps({name: _digest(case) for name, case in CASES.items()}, indent=2))
         return 0
-    shipped = json.loads(importlib.resources.files(__package__).joinpath("digests.json").read_text())
+    shipped = json.loads(
+        importlib.resources.files(__package__).joinpath("digests.json").read_text()
+    )
     differing = 0
     for name, case in CASES.items():
         digest = _digest(case)
         differing += digest != shipped[name]
-        print(f"{name:32}{digest}  {'ok' if digest == shipped[name] else f'DIFFERS from {shipped[name]}'}", flush=True)
-    print(f"{len(CASES) - differing} of {len(CASES)} digests match on JAX {jax.__version__}, {jax.default_backend()}.")
+        print(
+            f"{name:32}{digest}  {'ok' if digest == shipped[name] else f'DIFFERS from {shipped[name]}'}",
+            flush=True,
+        )
+    print(
+        f"{len(CASES) - differing} of {len(CASES)} digests match on JAX {jax.__version__}, {jax.default_backend()}."
+    )
     return int(differing > 0)

@@ -28,9 +28,27 @@ ROUNDS_IF_COMPLEX = ("abs", "sign")
 
 _OPERATORS = {
     **{name: name for name in ("add", "sub", "mul", "neg", "abs", "pow", "reduce_sum", "cumsum")},
-    **{"add_any": "add", "integer_pow": "pow", "max": "maximum", "min": "minimum", "select_n": "select"},
-    **{"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"},
-    **{"reduce_max": "reduce_max", "reduce_min": "reduce_max", "argmax": "argmax", "argmin": "argmax"},
+    **{
+        "add_any": "add",
+        "integer_pow": "pow",
+        "max": "maximum",
+        "min": "minimum",
+        "select_n": "select",
+    },
+    **{
+        "eq": "equal",
+        "ne": "not_equal",
+        "lt": "less",
+        "le": "less_equal",
+        "gt": "greater",
+        "ge": "greater_equal",
+    },
+    **{
+        "reduce_max": "reduce_max",
+        "reduce_min": "reduce_max",
+        "argmax": "argmax",
+        "argmin": "argmax",
+    },
     **{"scatter-add": "scatter_add", "dot_general": "matmul", "conv_general_dilated": "conv2d"},
 }
 
@@ -52,7 +70,14 @@ def exact_route(node: Node, device: Device) -> Route | None:
     if name == "div":
         return route_real_div(operand.dtype, operand.dtype, device.soc, 1, None)
     if name == "sort":
-        return route_op("sort", operand.dtype, device, operand.shape, params["dimension"], stable=params["is_stable"])
+        return route_op(
+            "sort",
+            operand.dtype,
+            device,
+            operand.shape,
+            params["dimension"],
+            stable=params["is_stable"],
+        )
     if name == "top_k":
         return route_op("topk", operand.dtype, device, operand.shape, k=params["k"])
     if name == "gather":

@@ -32,7 +32,9 @@ class Interpreter:
         self.races_run: Any = np.uint32(0)
         self.sharded = False
 
-    def run(self, frame: Frame, args: Sequence[Any], consts: Sequence[Any] | None = None) -> list[Any]:
+    def run(
+        self, frame: Frame, args: Sequence[Any], consts: Sequence[Any] | None = None
+    ) -> list[Any]:
         return frame.evaluate(args, self._visit, consts)
 
     def _visit(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
@@ -60,7 +62,9 @@ class Interpreter:
         plan = op.plan(node.inputs, params)
         if logger.isEnabledFor(logging.INFO):
             name, level = f"{node.scope}/{plan.op}".lstrip("/"), plan.device.level
-            logger.info("node %s: deterministic=%d, level=%d (%s)", name, level > 0, level, node.source)
+            logger.info(
+                "node %s: deterministic=%d, level=%d (%s)", name, level > 0, level, node.source
+            )
         if plan.races and not params["keyed"]:
             if self.key is None:
                 raise missing_key(plan)
@@ -83,7 +87,9 @@ class Interpreter:
 
         def body(state: Any, position: Array) -> Any:
             slices = [
-                read_slice(x, [position, *[0] * (x.ndim - 1)], (1, *x.shape[1:])).reshape(x.shape[1:])
+                read_slice(x, [position, *[0] * (x.ndim - 1)], (1, *x.shape[1:])).reshape(
+                    x.shape[1:]
+                )
                 for x in sequences
             ]
             count, outputs = self._counted(node.frames[0], state[0], *consts, *state[1], *slices)
@@ -97,9 +103,13 @@ class Interpreter:
                 lax.full(aval.shape, 0, aval.dtype) for aval in node.outputs[len(carries) :]
             ]
         # On the CPU, a plain scan would convert the whole of each bfloat16 stack to float32 and back.
-        (count, carries), stacked = lax.scan(body, (self.races_run, carries), lax.iota(I32, length), length, reverse)
+        (count, carries), stacked = lax.scan(
+            body, (self.races_run, carries), lax.iota(I32, length), length, reverse
+        )
         restored = zip(stacked, node.outputs[len(carries) :])
-        return count, carries + [from_bits(ys, BF16) if aval.dtype == BF16 else ys for ys, aval in restored]
+        return count, carries + [
+            from_bits(ys, BF16) if aval.dtype == BF16 else ys for ys, aval in restored
+        ]
 
     def _while(self, node: Node, inputs: list[Any]) -> Any:
         (test, body), (test_consts, body_consts, carries) = node.frames, node.loop_inputs(inputs)
@@ -112,9 +122,13 @@ class Interpreter:
             going, count, carries = state
             count, updated = self._counted(body, count, *body_consts, *carries)
             # Under an inner vmap the test has a batch axis, and finished samples keep their values.
-            return tested(count, [_where_going(going, new, old) for new, old in zip(updated, carries)])
+            return tested(
+                count, [_where_going(going, new, old) for new, old in zip(updated, carries)]
+            )
 
-        return lax.while_loop(lambda state: state[0].any(), step, tested(self.races_run, carries))[1:]
+        return lax.while_loop(lambda state: state[0].any(), step, tested(self.races_run, carries))[
+            1:
+        ]
 
     def _shard_map(self, node: Node, inputs: list[Any]) -> Any:
         params = node.params
@@ -138,4 +152,8 @@ class Interpreter:
 
 
 def _where_going(going: Array, new: Array, old: Array) -> Array:
-    return lax.select(lax.broadcast_in_dim(going, new.shape, range(going.ndim)), new, old) if going.ndim else new
+    return (
+        lax.select(lax.broadcast_in_dim(going, new.shape, range(going.ndim)), new, old)
+        if going.ndim
+        else new
+    )

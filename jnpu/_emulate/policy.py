@@ -34,14 +34,20 @@ class Settings:
 
     @classmethod
     def of(
-        cls, device: Any, levels: Mapping[str, int] | None, host: Iterable[Any], rules: Mapping[Any, Rule] | None
+        cls,
+        device: Any,
+        levels: Mapping[str, int] | None,
+        host: Iterable[Any],
+        rules: Mapping[Any, Rule] | None,
     ) -> Settings:
         soc = checked_device(device).soc
         if not all(isinstance(table, Mapping | None) for table in (levels, rules)):
             raise ArgumentError("levels and rules are dicts, such as levels={'attn': 3}.")
         return cls(
             device,
-            tuple((str(scope), checked_level(level, soc)) for scope, level in (levels or {}).items()),
+            tuple(
+                (str(scope), checked_level(level, soc)) for scope, level in (levels or {}).items()
+            ),
             frozenset(map(_name, [host] if isinstance(host, str | Primitive) else host)),
             tuple((_name(primitive), rule) for primitive, rule in (rules or {}).items()),
         )
@@ -71,7 +77,9 @@ class Policy:
 
     def device(self, node: Node) -> Device:
         """A jnpu op keeps its own device. The innermost scope in `levels` beats either device's level."""
-        device = node.params.get("device") if node.name.startswith("jnpu_") else self.settings.device
+        device = (
+            node.params.get("device") if node.name.startswith("jnpu_") else self.settings.device
+        )
         assert isinstance(device, Device)
         path = f"/{node.scope}/" if self.settings.levels else ""
         ends = [
@@ -94,15 +102,23 @@ class Policy:
         name, rule = node.name, self._rule(node)
         if rule is None:
             return None
-        site = Site(self.device(node), node.backward, name.startswith("scatter") and never_collides(node))
-        if name == "scatter" and site.unique and not getattr(node.params["update_jaxpr"], "eqns", None):
+        site = Site(
+            self.device(node), node.backward, name.startswith("scatter") and never_collides(node)
+        )
+        if (
+            name == "scatter"
+            and site.unique
+            and not getattr(node.params["update_jaxpr"], "eqns", None)
+        ):
             return None
         users = rule is self._user_rules.get(name)
         first = site.device if users else site
         avals = node.inputs if avals is None else avals
         signature = rule, site, tuple(node.params.items()), tuple(avals)
         if signature not in self._expansions:
-            program = jax.make_jaxpr(lambda *operands: rule(first, *operands, **node.params))(*avals)
+            program = jax.make_jaxpr(lambda *operands: rule(first, *operands, **node.params))(
+                *avals
+            )
             if users:
                 _check_results(node, program.out_avals)
             self._expansions[signature] = program
@@ -119,8 +135,14 @@ class Policy:
         if name in EXACT and not (name in ROUNDS_IF_COMPLEX and node.inputs[0].dtype.kind == "c"):
             return None
         nested = [inner for jaxpr in jaxprs_in_params(node.params) for inner in Frame(jaxpr).walk()]
-        exact_inside = all(inner.name in EXACT or inner.frames or not has_floats(inner) for inner in nested)
-        if exact_inside and name not in _FOREIGN and (name in ("reduce", "reduce_window") or not has_floats(node)):
+        exact_inside = all(
+            inner.name in EXACT or inner.frames or not has_floats(inner) for inner in nested
+        )
+        if (
+            exact_inside
+            and name not in _FOREIGN
+            and (name in ("reduce", "reduce_window") or not has_floats(node))
+        ):
             return None
         operands = ", ".join(aval.str_short() for aval in node.inputs)
         raise UnmodelledOpError(
@@ -138,5 +160,9 @@ def _inside_rule_for(node: Node) -> bool:
 
 
 def _check_results(node: Node, results: list[Any]) -> None:
-    if [(aval.ndim, aval.dtype) for aval in results] != [(aval.ndim, aval.dtype) for aval in node.outputs]:
-        raise ArgumentError(f"The rule for {node.name} returned {results}, but the primitive returns {node.outputs}.")
+    if [(aval.ndim, aval.dtype) for aval in results] != [
+        (aval.ndim, aval.dtype) for aval in node.outputs
+    ]:
+        raise ArgumentError(
+            f"The rule for {node.name} returned {results}, but the primitive returns {node.outputs}."
+        )

@@ -62,18 +62,26 @@ def _backward(frame: Frame, settings: Settings, residuals: Any, cotangents: list
     """Emulates JAX's own backward program, forward pass included, so `grad` commutes with `emulate`."""
     key, values, perturbed = residuals
     varied = [i for i, flag in enumerate(perturbed.flags) if flag]
-    live = [i for i, ct in enumerate(cotangents) if not isinstance(ct, SymbolicZero) and is_inexact(ct.dtype)]
+    live = [
+        i
+        for i, ct in enumerate(cotangents)
+        if not isinstance(ct, SymbolicZero) and is_inexact(ct.dtype)
+    ]
 
     def pull_back(values: list[Any], cotangents: list[Any]) -> list[Any]:
         def program(*changed: Any) -> list[Any]:
             by_position = dict(zip(varied, changed))
-            args, consts = _inputs(frame, [by_position.get(i, value) for i, value in enumerate(values)])
+            args, consts = _inputs(
+                frame, [by_position.get(i, value) for i, value in enumerate(values)]
+            )
             outputs = frame.evaluate(args, Node.bind, consts)
             return [outputs[i] for i in live]
 
         return list(jax.vjp(program, *(values[i] for i in varied))[1](cotangents))
 
-    call, arrays = split_call(pull_back, ([as_operand(x) for x in values], [cotangents[i] for i in live]), {})
+    call, arrays = split_call(
+        pull_back, ([as_operand(x) for x in values], [cotangents[i] for i in live]), {}
+    )
     gradients = dict(zip(varied, _run_traced(trace(call, arrays).frame, settings, key, arrays)))
     return None, [gradients.get(i) for i in range(len(values))]
 
@@ -81,7 +89,9 @@ def _backward(frame: Frame, settings: Settings, residuals: Any, cotangents: list
 _run.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def _run_traced(frame: Frame, settings: Settings, key: Array | None, arrays: Iterable[Any]) -> list[Any]:
+def _run_traced(
+    frame: Frame, settings: Settings, key: Array | None, arrays: Iterable[Any]
+) -> list[Any]:
     return _run(frame, settings, key, [*filter(_may_have_gradient, frame.consts), *arrays])
 
 
@@ -89,11 +99,15 @@ def _typed_like(result: Array, var: Any) -> Array:
     """Ops return strong types, but a weak result must go on promoting as it does in plain JAX."""
     if not var.aval.weak_type:
         return result
-    return lax.convert_element_type_p.bind(result, new_dtype=var.aval.dtype, weak_type=True, sharding=None)
+    return lax.convert_element_type_p.bind(
+        result, new_dtype=var.aval.dtype, weak_type=True, sharding=None
+    )
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled(call: Skeleton, settings: Settings, logging_on: bool, owner: object) -> Callable[..., Any]:
+def _compiled(
+    call: Skeleton, settings: Settings, logging_on: bool, owner: object
+) -> Callable[..., Any]:
     """One jitted program for each function and settings, so that a new key traces nothing.
 
     Nodes are logged while tracing, so turning the log on has to trace again. A call that holds a
@@ -108,7 +122,9 @@ def _compiled(call: Skeleton, settings: Settings, logging_on: bool, owner: objec
                 "Return the new state; for Flax NNX, use nnx.split and nnx.merge, or call model.eval()."
             )
         settings.check_scopes(frame)
-        return outputs, list(map(_typed_like, _run_traced(frame, settings, key, arrays), frame.jaxpr.outvars))
+        return outputs, list(
+            map(_typed_like, _run_traced(frame, settings, key, arrays), frame.jaxpr.outvars)
+        )
 
     return jax.jit(emulated)
 
@@ -144,7 +160,10 @@ def emulate(
         with located():
             call, arrays = split_call(fn, args, kwargs)
             compiled = _compiled(
-                call, settings, logger.isEnabledFor(logging.INFO), emulated if call.holds_objects else None
+                call,
+                settings,
+                logger.isEnabledFor(logging.INFO),
+                emulated if call.holds_objects else None,
             )
             outputs, results = compiled(words, list(map(as_jit_takes_it, arrays)))
         return outputs.fill(results)

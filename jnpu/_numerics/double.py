@@ -19,7 +19,9 @@ def _split(x: Array) -> tuple[Array, Array]:
     magnitude = from_bits(x, I64) & ~_SIGN
     biased, fraction = magnitude >> 52, magnitude & (_IMPLICIT - 1)
     shift = choose(biased == 0, lax.clz(fraction) - 11, jnp.zeros_like(biased))
-    return choose(biased == 0, fraction << shift, fraction | _IMPLICIT), jnp.maximum(biased, 1) - shift - 1075
+    return choose(biased == 0, fraction << shift, fraction | _IMPLICIT), jnp.maximum(
+        biased, 1
+    ) - shift - 1075
 
 
 def _join(mantissa: Array, exponent: Array, error: Array, negative: Array) -> Array:
@@ -57,7 +59,9 @@ def multiply(a: Array, b: Array) -> Array:
     (left, left_exponent), (right, right_exponent) = _split(a), _split(b)
     mantissa, shift = _split(left.astype(F64) * right.astype(F64))
     error = left * right - (mantissa << shift)  # Small, so the wrapped products leave it intact.
-    product = _join(mantissa, shift + left_exponent + right_exponent, error, jnp.signbit(a) ^ jnp.signbit(b))
+    product = _join(
+        mantissa, shift + left_exponent + right_exponent, error, jnp.signbit(a) ^ jnp.signbit(b)
+    )
     return pin(choose(_is_special(a) | _is_special(b), _stand_in(a) * _stand_in(b), product))
 
 
@@ -65,5 +69,9 @@ def divide(a: Array, b: Array) -> Array:
     (left, left_exponent), (right, right_exponent) = _split(a), _split(b)
     mantissa, shift = _split(true_divide(left.astype(F64), right.astype(F64)))
     error = (left << -shift) - mantissa * right
-    ratio = _join(mantissa, shift + left_exponent - right_exponent, error, jnp.signbit(a) ^ jnp.signbit(b))
-    return pin(choose(_is_special(a) | _is_special(b), true_divide(_stand_in(a), _stand_in(b)), ratio))
+    ratio = _join(
+        mantissa, shift + left_exponent - right_exponent, error, jnp.signbit(a) ^ jnp.signbit(b)
+    )
+    return pin(
+        choose(_is_special(a) | _is_special(b), true_divide(_stand_in(a), _stand_in(b)), ratio)
+    )

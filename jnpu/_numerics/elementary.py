@@ -90,7 +90,9 @@ def exp2(x: Array) -> Array:
 def expm1(x: Array) -> Array:
     exponent, remainder = _exp_parts(x)
     scale = from_bits(exponent + np.float64(1).view(U64), F64)
-    return jnp.copysign(pin(scale - 1.0) + scale * times(remainder, polynomial(remainder, _EXPM1)), x)
+    return jnp.copysign(
+        pin(scale - 1.0) + scale * times(remainder, polynomial(remainder, _EXPM1)), x
+    )
 
 
 def _log_ratio(s: Array) -> Array:
@@ -172,7 +174,9 @@ def power(x: Array, y: Array) -> Array:
     whole = lax.floor(y) == y
     odd = whole & (lax.floor(y * 0.5) != y * 0.5)
     signed = choose(odd & jnp.signbit(x), -magnitude, magnitude)
-    return choose((y == 0) | (x == 1), 1.0, choose((x < 0) & (size < np.inf) & ~whole, np.nan, signed))
+    return choose(
+        (y == 0) | (x == 1), 1.0, choose((x < 0) & (size < np.inf) & ~whole, np.nan, signed)
+    )
 
 
 def atan2(y: Array, x: Array) -> Array:
@@ -219,7 +223,9 @@ def _digits(shift: Array) -> Array:
     """The 29 bits of `_two_over_pi` from bit `shift` up. Selects, unlike a table lookup, vectorise."""
     window = lax.full(shift.shape, _two_over_pi() % 2**64, U64)
     for word in range(1, 6):
-        window = choose(lax.ge(shift, np.uint64(32 * word)), (_two_over_pi() >> 32 * word) % 2**64, window)
+        window = choose(
+            lax.ge(shift, np.uint64(32 * word)), (_two_over_pi() >> 32 * word) % 2**64, window
+        )
     return (window >> (shift & 31) & (2**29 - 1)).astype(I32).astype(F64)
 
 
@@ -229,9 +235,14 @@ def _reduce(x: Array) -> tuple[Array, Array]:
     Only the digits of 2/pi that matter modulo 4 are used, in three pieces whose products are exact.
     """
     exponent = (bits(x) >> 52 & 0x7FF) - (1023 - 127)
-    mantissa = from_bits(bits(x) & np.uint64(2**63 + 2**52 - 1) | np.float64(2.0**23).view(U64), F64)
+    mantissa = from_bits(
+        bits(x) & np.uint64(2**63 + 2**52 - 1) | np.float64(2.0**23).view(U64), F64
+    )
     high, middle, low = (
-        pin(mantissa * times(_digits(np.uint64(312 - 29 * piece) - exponent), 2.0 ** (-27 - 29 * piece)))
+        pin(
+            mantissa
+            * times(_digits(np.uint64(312 - 29 * piece) - exponent), 2.0 ** (-27 - 29 * piece))
+        )
         for piece in range(3)
     )
     turns = _nearest(high + middle)
@@ -249,13 +260,17 @@ def _sine_and_cosine(turns: Array, remainder: Array) -> tuple[Array, Array]:
     def signed(value: Array, quadrant: Array) -> Array:
         return from_bits(bits(value) ^ lax.shift_left(quadrant & 2, np.uint64(62)), F64)
 
-    return signed(choose(swap, cosine, sine), quadrant), signed(choose(swap, sine, cosine), quadrant + 1)
+    return signed(choose(swap, cosine, sine), quadrant), signed(
+        choose(swap, sine, cosine), quadrant + 1
+    )
 
 
 def sin_cos_within_a_turn(x: Array) -> tuple[Array, Array]:
     """Sine and cosine for `0 <= x < 7`, where pi/2 in two parts is enough to reduce `x`."""
     turns = _nearest(x * (2 / math.pi))
-    return _sine_and_cosine(turns, pin(x - times(turns, 1.5707963109016418)) - times(turns, 1.5893254773528196e-08))
+    return _sine_and_cosine(
+        turns, pin(x - times(turns, 1.5707963109016418)) - times(turns, 1.5893254773528196e-08)
+    )
 
 
 def sin(x: Array) -> Array:

@@ -59,7 +59,9 @@ _DOUBLE: dict[str, Function] = {
 
 def _broadcast(operands: Sequence[Array]) -> list[Array]:
     shape = lax.broadcast_shapes(*(x.shape for x in operands))
-    return [lax.broadcast_in_dim(x, shape, range(len(shape) - x.ndim, len(shape))) for x in operands]
+    return [
+        lax.broadcast_in_dim(x, shape, range(len(shape) - x.ndim, len(shape))) for x in operands
+    ]
 
 
 def apply(name: str, *operands: Array, dtype: np.dtype, mode: Mode) -> Array:
@@ -125,7 +127,9 @@ def cast(x: Array, dtype: np.dtype, saturate: bool = False) -> Array:
         part = np.finfo(dtype).dtype
         return lax.complex(cast(jnp.real(x), part), cast(jnp.imag(x), part))
     if x.dtype.kind == "c":
-        return ~(is_zero(x.real) & is_zero(x.imag)) if dtype == BOOL else cast(x.real, dtype, saturate)
+        return (
+            ~(is_zero(x.real) & is_zero(x.imag)) if dtype == BOOL else cast(x.real, dtype, saturate)
+        )
     if dtype == BOOL:
         return ~is_zero(x)
     if not is_float(dtype):
@@ -135,7 +139,9 @@ def cast(x: Array, dtype: np.dtype, saturate: bool = False) -> Array:
     single = round_float64(x) if x.dtype == F64 else to_float32(x)
     if dtype in FLOATS:
         return narrow(single, dtype, saturate)
-    return lax.optimization_barrier(pin(single).astype(dtype))  # An 8-bit round trip must not be skipped.
+    return lax.optimization_barrier(
+        pin(single).astype(dtype)
+    )  # An 8-bit round trip must not be skipped.
 
 
 def integer_divide(a: Array, b: Array, how: str) -> Array:

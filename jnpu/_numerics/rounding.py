@@ -18,7 +18,11 @@ from .._dtypes import BF16, F16, F32, F64, I32, U16, U32, is_float
 TINY = 2.0**-126
 """The smallest normal float32 and bfloat16."""
 
-_SIGN, _MAGNITUDE, _EXPONENT = np.uint32(0x8000_0000), np.uint32(0x7FFF_FFFF), np.uint32(0x7F80_0000)
+_SIGN, _MAGNITUDE, _EXPONENT = (
+    np.uint32(0x8000_0000),
+    np.uint32(0x7FFF_FFFF),
+    np.uint32(0x7F80_0000),
+)
 _and, _or = lax.bitwise_and, lax.bitwise_or  # The operators take several times longer to trace.
 _HALF_BIAS = np.uint32((127 - 15) << 23)
 _QUIET_NAN = {F16: 0x7E00, BF16: 0x7FC0, F32: 0x7FC0_0000}
@@ -79,7 +83,9 @@ def quotient(a: Array, b: Array) -> Array:
 def flush(x: Array) -> Array:
     """Replaces float32 subnormals with a zero of the same sign."""
     pattern = bits(x)
-    return from_bits(choose(lax.eq(_and(pattern, _EXPONENT), np.uint32(0)), _and(pattern, _SIGN), pattern), F32)
+    return from_bits(
+        choose(lax.eq(_and(pattern, _EXPONENT), np.uint32(0)), _and(pattern, _SIGN), pattern), F32
+    )
 
 
 def to_float32(x: Array) -> Array:
@@ -99,7 +105,9 @@ def _from_half(pattern: Array) -> Array:
 
 def _to_half(pattern: Array) -> Array:
     magnitude = pattern & _MAGNITUDE
-    normal = lax.min(_add_half(magnitude - _HALF_BIAS, dropped=13, ties="even") >> 13, np.uint32(0x7C00))
+    normal = lax.min(
+        _add_half(magnitude - _HALF_BIAS, dropped=13, ties="even") >> 13, np.uint32(0x7C00)
+    )
     # Adding 0.5 leaves units of 2**-24, rounded to even, in the low bits of the mantissa.
     subnormal = bits(from_bits(magnitude, F32) + np.float32(0.5)) & 0x7FF
     return choose(magnitude < _HALF_BIAS + (1 << 23), subnormal, normal) | (pattern & _SIGN) >> 16
@@ -119,7 +127,9 @@ def narrow(x: Array, dtype: np.dtype, saturate: bool = False) -> Array:
     if dtype == F32 and not saturate:
         return pin(x)
     if dtype == BF16:
-        pattern = lax.shift_right_logical(_add_half(bits(x), dropped=16, ties="even"), np.uint32(16)).astype(U16)
+        pattern = lax.shift_right_logical(
+            _add_half(bits(x), dropped=16, ties="even"), np.uint32(16)
+        ).astype(U16)
     else:
         pattern = _to_half(bits(x)).astype(U16) if dtype == F16 else bits(x)
     if saturate:
@@ -155,7 +165,9 @@ def to_float64(x: Array, flushing: bool = False) -> Array:
     count = from_bits(_and(pattern, _MAGNITUDE), I32)
     signed_count = from_bits(_or(bits(count.astype(F32)), _and(pattern, _SIGN)), F32).astype(F64)
     # Scaling last lets XLA repeat all this in each consumer; a final select would be stored, in float64.
-    units = choose(lax.lt(count, np.int32(1 << 23)), signed_count, lax.mul(single.astype(F64), 2.0**149))
+    units = choose(
+        lax.lt(count, np.int32(1 << 23)), signed_count, lax.mul(single.astype(F64), 2.0**149)
+    )
     return lax.mul(units, 2.0**-149)
 
 

@@ -34,16 +34,23 @@ _ERF_INV_TAIL = (
 def erfc(x: Array) -> Array:
     size = choose(lax.abs(x) > 12.0, 12.0, lax.abs(x))
     inverse = reciprocal(size + 3.0)
-    tail = times(times(exp(-times(size, size)), inverse), polynomial(1.5 - times(inverse, 7.5), _SCALED_ERFC))
+    tail = times(
+        times(exp(-times(size, size)), inverse), polynomial(1.5 - times(inverse, 7.5), _SCALED_ERFC)
+    )
     return choose(x < 0, 2.0 - tail, tail)
 
 
 def erf(x: Array) -> Array:
     size = lax.abs(x)
-    return jnp.copysign(choose(size < 0.5, times(size, polynomial(times(x, x), _ERF_SERIES)), 1.0 - erfc(size)), x)
+    return jnp.copysign(
+        choose(size < 0.5, times(size, polynomial(times(x, x), _ERF_SERIES)), 1.0 - erfc(size)), x
+    )
 
 
 def erf_inv(x: Array) -> Array:
     w = -log1p(-times(x, x))
-    centre, tail = polynomial(times(w, 0.5) - 1.0, _ERF_INV_CENTRE), polynomial(sqrt(w) - 3.0, _ERF_INV_TAIL)
+    centre, tail = (
+        polynomial(times(w, 0.5) - 1.0, _ERF_INV_CENTRE),
+        polynomial(sqrt(w) - 3.0, _ERF_INV_TAIL),
+    )
     return times(x, choose(w == np.inf, np.inf, choose(w < 4.0, centre, tail)))

@@ -68,12 +68,20 @@ def contract(
     if transposed and rows > FEW_ROWS:
         b, transposed = b.mT, False
 
-    problem = _Problem(batch, a.shape[:kept], b.shape[:kept], (math.prod(batch), rows, columns), transposed, load)
+    problem = _Problem(
+        batch, a.shape[:kept], b.shape[:kept], (math.prod(batch), rows, columns), transposed, load
+    )
     operands = [load(a).reshape(-1, rows, depth), b.reshape(-1, *b.shape[-2:])]
     if bias is not None:
-        operands.append(jnp.broadcast_to(bias, (*batch, *bias.shape[kept:])).reshape(-1, 1, columns))
+        operands.append(
+            jnp.broadcast_to(bias, (*batch, *bias.shape[kept:])).reshape(-1, 1, columns)
+        )
     free, tiles = _free_block(problem), math.prod(schedule.tile_counts)
-    tile = Block(1, free.rows if rows_are_free else min(rows, schedule.tile[0]), min(columns, schedule.tile[1]))
+    tile = Block(
+        1,
+        free.rows if rows_are_free else min(rows, schedule.tile[0]),
+        min(columns, schedule.tile[1]),
+    )
     if not schedule.uniform and not schedule.tail:
         return _fill(None, operands, problem, tile, schedule.orders, tiles).reshape(shape)
     out = _fill(None, operands, problem, free, schedule.orders[:1])
@@ -95,7 +103,11 @@ def _free_block(problem: _Problem) -> Block:
     widest = narrow if rows <= FEW_ROWS else _BLOCK_OUTPUTS // rows
     columns = min(columns, round_up(_even(columns, widest), STRIP))
     together = problem.a_batch == problem.b_batch == problem.batch and rows > FEW_ROWS
-    return Block(_even(matrices, max(1, _BLOCK_OUTPUTS // (rows * columns))) if together else 1, rows, columns)
+    return Block(
+        _even(matrices, max(1, _BLOCK_OUTPUTS // (rows * columns))) if together else 1,
+        rows,
+        columns,
+    )
 
 
 def _divmod(number: Any, by: int) -> tuple[Any, Any]:
@@ -140,10 +152,18 @@ def _fill(
             for i, n, size in zip((*_divmod(band, counts[1]), across), block, problem.shape)
         ]
         matrix, row, column = corner
-        a_matrix, b_matrix = (_own_matrix(matrix, own, problem.batch) for own in (problem.a_batch, problem.b_batch))
+        a_matrix, b_matrix = (
+            _own_matrix(matrix, own, problem.batch) for own in (problem.a_batch, problem.b_batch)
+        )
         corners = (a_matrix, row, 0), (b_matrix, 0, column), (matrix, 0, column)
-        first = read_slice(jnp.asarray(starts), [_divmod(tile, len(orders))[1]], [1])[0] if starts.any() else None
-        return block_product(operands, corners, block, orders[0], first, problem.load, problem.transposed), corner
+        first = (
+            read_slice(jnp.asarray(starts), [_divmod(tile, len(orders))[1]], [1])[0]
+            if starts.any()
+            else None
+        )
+        return block_product(
+            operands, corners, block, orders[0], first, problem.load, problem.transposed
+        ), corner
 
     def all_blocks(*arrays: Array) -> Array:
         def fill_one(countdown: Array, out: Array) -> Array:
@@ -155,8 +175,14 @@ def _fill(
 
         if block == problem.shape:
             return one_block(arrays[: len(operands)], 0)[0]
-        return lax.fori_loop(0, passes, fill_one, jnp.zeros(problem.shape, F32) if so_far is None else arrays[-1])
+        return lax.fori_loop(
+            0, passes, fill_one, jnp.zeros(problem.shape, F32) if so_far is None else arrays[-1]
+        )
 
     arrays = [*operands] if so_far is None else [*operands, so_far]
     short = math.prod(block) <= _ONE_KERNEL_OUTPUTS
-    return as_one_kernel(all_blocks, Spec(problem.shape, F32), *arrays) if short else all_blocks(*arrays)
+    return (
+        as_one_kernel(all_blocks, Spec(problem.shape, F32), *arrays)
+        if short
+        else all_blocks(*arrays)
+    )

@@ -44,14 +44,18 @@ def _window_reader(
     last = x.shape[axis] - sizes[axis]
 
     def window(k: Any) -> Array:
-        return load(read_slice(x, [k if i == axis else index for i, index in enumerate(corner)], sizes))
+        return load(
+            read_slice(x, [k if i == axis else index for i, index in enumerate(corner)], sizes)
+        )
 
     if not ragged:
         return lambda k, end: window(k)
     edge = pad_axis(window(last), axis, 2 * sizes[axis])
 
     def read(k: Array, end: Any) -> Array:
-        beyond = lax.dynamic_slice_in_dim(edge, k - last, sizes[axis], axis, allow_negative_indices=False)
+        beyond = lax.dynamic_slice_in_dim(
+            edge, k - last, sizes[axis], axis, allow_negative_indices=False
+        )
         values = lax.select(k > last, beyond, window(k))
         return choose(lax.broadcasted_iota(I32, sizes, axis) >= end - k, 0, values)
 
@@ -64,16 +68,25 @@ def _spread_terms(window: Array, shape: tuple[int, ...], axes: Sequence[int | No
     kept = [i for i, axis in enumerate(axes) if axis is None or window.shape[i] > 1]
     targets = [axes[i] for i in kept]
     terms = lax.unstack(lax.reshape(window, [window.shape[i] for i in kept]), targets.index(None))
-    return [lax.broadcast_in_dim(term.astype(F64), shape, [a for a in targets if a is not None]) for term in terms]
+    return [
+        lax.broadcast_in_dim(term.astype(F64), shape, [a for a in targets if a is not None])
+        for term in terms
+    ]
 
 
 def _count(length: Any, piece: int) -> Any:
-    return cdiv(length, piece) if isinstance(length, int) else lax.div(length + (piece - 1), np.int32(piece))
+    return (
+        cdiv(length, piece)
+        if isinstance(length, int)
+        else lax.div(length + (piece - 1), np.int32(piece))
+    )
 
 
 def _repeat(count: Any, body: Callable[[Any, Array], Array], total: Array) -> Array:
     """A while loop even if `count` is known: it has less for XLA to simplify than a scan."""
-    return lax.while_loop(lambda s: s[0] < count, lambda s: (s[0] + 1, body(*s)), (np.int32(0), total))[1]
+    return lax.while_loop(
+        lambda s: s[0] < count, lambda s: (s[0] + 1, body(*s)), (np.int32(0), total)
+    )[1]
 
 
 def block_product(
@@ -93,7 +106,9 @@ def block_product(
     ragged = any(length % width for length in (depth, *spans))
     b_sizes = (block.matrices, width, block.columns)
     if transposed:
-        b = _interleave(read_slice(b, [b_corner[0], b_corner[2], 0], (1, block.columns, depth))[0], strip)
+        b = _interleave(
+            read_slice(b, [b_corner[0], b_corner[2], 0], (1, block.columns, depth))[0], strip
+        )
         b_corner, b_sizes = [0, 0, 0], (shape[1], width, strip)
     read_a = _window_reader(a, 2, a_corner, (block.matrices, block.rows, width), loaded, ragged)
     read_b = _window_reader(b, 1, b_corner, b_sizes, load, ragged)
@@ -112,7 +127,9 @@ def block_product(
         windows = _count(end - begin, width)
 
         def add_window(i: Array, total: Array) -> Array:
-            turn = i if first_window is None else lax.rem(i + first_window, jnp.asarray(windows, I32))
+            turn = (
+                i if first_window is None else lax.rem(i + first_window, jnp.asarray(windows, I32))
+            )
             terms = products(begin + width * turn, end)
             for j in range(0, width, order.step):
                 total = wide_step(total, terms[j : j + order.step])

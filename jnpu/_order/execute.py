@@ -66,7 +66,9 @@ def pad_axis(x: Array, axis: int, size: int) -> Array:
 def split_axis(x: Array, axis: int, length: int) -> Array:
     """Cuts `axis` into pieces of `length`, the last padded with zeros; the new axis follows it."""
     count, axis = cdiv(x.shape[axis], length), axis % x.ndim
-    return pad_axis(x, axis, count * length).reshape(*x.shape[:axis], count, length, *x.shape[axis + 1 :])
+    return pad_axis(x, axis, count * length).reshape(
+        *x.shape[:axis], count, length, *x.shape[axis + 1 :]
+    )
 
 
 def _items(x: Array, axis: int) -> list[Array]:
@@ -76,7 +78,9 @@ def _items(x: Array, axis: int) -> list[Array]:
 def _pieces(x: Array, axis: int, width: int, load: Load) -> list[Array]:
     """Consecutive slices, each loaded by itself so that the terms never exist as a whole array."""
     count = x.shape[axis]
-    slices = (lax.slice_in_dim(x, i, min(i + width, count), axis=axis) for i in range(0, count, width))
+    slices = (
+        lax.slice_in_dim(x, i, min(i + width, count), axis=axis) for i in range(0, count, width)
+    )
     return [pad_axis(load(piece), axis, width) for piece in slices]
 
 
@@ -105,12 +109,18 @@ def _chain(x: Array, axis: int, step: int, combine: Add) -> Array:
         return wide_step(total, _items(terms.astype(F64), 0))
 
     def loop(x: Array) -> Array:
-        return lax.scan(lambda total, terms: (extend(total, terms), None), jnp.zeros(x.shape[2:], F32), x)[0]
+        return lax.scan(
+            lambda total, terms: (extend(total, terms), None), jnp.zeros(x.shape[2:], F32), x
+        )[0]
 
     if step == 1 and x.shape[axis] <= _UNROLLED:
         return functools.reduce(combine, _items(x, axis))
     x = split_axis(jnp.moveaxis(x, axis, 0), 0, _UNROLLED if step == 1 else step)
-    return as_one_kernel(loop, Spec(x.shape[2:], F32), x) if math.prod(x.shape[2:]) < _ONE_KERNEL_OUTPUTS else loop(x)
+    return (
+        as_one_kernel(loop, Spec(x.shape[2:], F32), x)
+        if math.prod(x.shape[2:]) < _ONE_KERNEL_OUTPUTS
+        else loop(x)
+    )
 
 
 def _slice_sum(x: Array, axis: int, order: Order, combine: Add, load: Load) -> Array:
@@ -119,7 +129,9 @@ def _slice_sum(x: Array, axis: int, order: Order, combine: Add, load: Load) -> A
     lanes = min(order.lanes, power_of_two_at_least(x.shape[axis]))
     if order.tree == "fold" and x.shape[axis] == 2 * lanes > 2 * _PAIRS_RADIX:
         # One fold step joins the first pass of pairs, so that it is never stored.
-        halves = (_items(split_axis(half, axis, _PAIRS_RADIX), axis + 1) for half in jnp.split(x, 2, axis))
+        halves = (
+            _items(split_axis(half, axis, _PAIRS_RADIX), axis + 1) for half in jnp.split(x, 2, axis)
+        )
         x = materialize(by_pairs([combine(load(a), load(b)) for a, b in zip(*halves)], combine))
     elif order.tree == "fold":
         x = _fold(x, axis, lanes, combine, load)
@@ -130,7 +142,9 @@ def _slice_sum(x: Array, axis: int, order: Order, combine: Add, load: Load) -> A
     return _pairs(x, axis, combine)
 
 
-def merge(partials: Array, axis: int, how: str, key: Array | None = None, combine: Add = add) -> Array:
+def merge(
+    partials: Array, axis: int, how: str, key: Array | None = None, combine: Add = add
+) -> Array:
     """Combines the partial sums along `axis`. Leading axes of `key` match those of `partials`."""
     axis %= partials.ndim
     if how == "fold":
@@ -139,12 +153,19 @@ def merge(partials: Array, axis: int, how: str, key: Array | None = None, combin
         assert key is not None
         arrival = arrival_order(key, partials.shape[axis])
         others = [i for i in range(key.ndim - 1, partials.ndim) if i != axis]
-        partials = jnp.take_along_axis(partials, jnp.expand_dims(arrival, others), axis, mode="clip")
+        partials = jnp.take_along_axis(
+            partials, jnp.expand_dims(arrival, others), axis, mode="clip"
+        )
     return _chain(partials, axis, 1, combine)
 
 
 def execute(
-    x: Array, axis: int, order: Order, key: Array | None = None, dtype: np.dtype = F32, load: Load = load_term
+    x: Array,
+    axis: int,
+    order: Order,
+    key: Array | None = None,
+    dtype: np.dtype = F32,
+    load: Load = load_term,
 ) -> Array:
     """Sums `load(x)` along `axis` into float32, rounding each addition to `dtype`. Zero is always +0.
 
@@ -157,12 +178,19 @@ def execute(
     return round_sum(_cut_and_sum(x, axis, order.canonical(count), key, combine, load))
 
 
-def _cut_and_sum(x: Array, axis: int, order: Order, key: Array | None, combine: Add, load: Load) -> Array:
+def _cut_and_sum(
+    x: Array, axis: int, order: Order, key: Array | None, combine: Add, load: Load
+) -> Array:
     if order.span is None:
         return _slice_sum(x, axis, order, combine, load)
     inner = dataclasses.replace(order, span=order.inner_span, inner_span=None, merge="chain")
     whole = x.shape[axis] // order.span * order.span
-    slices, rest = lax.slice_in_dim(x, 0, whole, axis=axis), lax.slice_in_dim(x, whole, None, axis=axis)
+    slices, rest = (
+        lax.slice_in_dim(x, 0, whole, axis=axis),
+        lax.slice_in_dim(x, whole, None, axis=axis),
+    )
     groups = (split_axis(slices, axis, order.span), jnp.expand_dims(rest, axis))
-    partials = [_cut_and_sum(group, axis + 1, inner, None, combine, load) for group in groups if group.size]
+    partials = [
+        _cut_and_sum(group, axis + 1, inner, None, combine, load) for group in groups if group.size
+    ]
     return merge(lax.concatenate(partials, axis), axis, order.merge, key, combine)

@@ -37,15 +37,24 @@ def _lower_as_call(context: Any, *values: Any, fn: Any, result: Spec) -> Any:
     if getattr(module.axis_context, "num_devices", None) != 1:  # The partitioner takes no tuples.
         return _lower_inline(context, *values, fn=fn, result=result)
     operands = stablehlo.tuple(values)
-    results = ir.TupleType.get_tuple([ir.RankedTensorType.get(result.shape, mlir.dtype_to_ir_type(result.dtype))])
-    callee = func.FuncOp("hinted", ir.FunctionType.get([operands.type], [results]), visibility="private", ip=module.ip)
+    results = ir.TupleType.get_tuple(
+        [ir.RankedTensorType.get(result.shape, mlir.dtype_to_ir_type(result.dtype))]
+    )
+    callee = func.FuncOp(
+        "hinted",
+        ir.FunctionType.get([operands.type], [results]),
+        visibility="private",
+        ip=module.ip,
+    )
     module.symbol_table.insert(callee)
     with ir.InsertionPoint(block := callee.add_entry_block()):
         arguments = [stablehlo.get_tuple_element(block.arguments[0], i) for i in range(len(values))]
         func.return_([stablehlo.tuple(_lower_inline(context, *arguments, fn=fn, result=result))])
     call = func.CallOp(callee, [operands])
     hints = {"inlineable": "false"} | ({"xla_cpu_small_call": "true"} if fn else {})
-    call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get({k: ir.StringAttr.get(v) for k, v in hints.items()})
+    call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(
+        {k: ir.StringAttr.get(v) for k, v in hints.items()}
+    )
     return [stablehlo.get_tuple_element(call.result, 0)]
 
 

@@ -51,11 +51,17 @@ class Order:
             if getattr(self, name) is not None:
                 whole_number(name, getattr(self, name), least=1)
         if self.tree not in ("chain", "fold") or self.merge not in ("chain", "fold", "arrival"):
-            raise ArgumentError(f"{self}: tree is 'chain' or 'fold'; merge is 'chain', 'fold' or 'arrival'.")
+            raise ArgumentError(
+                f"{self}: tree is 'chain' or 'fold'; merge is 'chain', 'fold' or 'arrival'."
+            )
         if self.lanes != power_of_two_at_least(self.lanes):
             raise ArgumentError(f"{self}: lanes must be a power of two.")
-        if whole_number("start", self.start, least=0) % self.step or (self.step > 1 and self.tree == "fold"):
-            raise ArgumentError(f"{self}: steps belong to a chain, and start is a whole number of steps.")
+        if whole_number("start", self.start, least=0) % self.step or (
+            self.step > 1 and self.tree == "fold"
+        ):
+            raise ArgumentError(
+                f"{self}: steps belong to a chain, and start is a whole number of steps."
+            )
 
     def canonical(self, terms: int) -> Order:
         """This order without the cuts, rotations and lanes that change nothing for so many terms."""
@@ -125,4 +131,8 @@ class Schedule:
         """Which of `orders` the outputs at these grid coordinates (numbers or arrays) take."""
         batches, down, across = self.tile_counts
         number = (batch * down + row // self.tile[0]) * across + column // self.tile[1]
-        return (number >= batches * down * across - self.tail) * 1 if self.tail else number % len(self.orders)
+        return (
+            (number >= batches * down * across - self.tail) * 1
+            if self.tail
+            else number % len(self.orders)
+        )

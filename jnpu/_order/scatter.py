@@ -14,7 +14,9 @@ from .execute import add, load_term
 from .hints import as_one_kernel
 
 
-def accumulate(x: Array, index: Array, updates: Array, key: Array | None, combine: str = "add") -> Array:
+def accumulate(
+    x: Array, index: Array, updates: Array, key: Array | None, combine: str = "add"
+) -> Array:
     """Combines `updates[..., m, D]` into rows `index[..., m]` of `x[..., n, D]`; floats come back as float32.
 
     Updates apply in index order, or in the arrival order that `key` draws. An index outside
@@ -22,8 +24,12 @@ def accumulate(x: Array, index: Array, updates: Array, key: Array | None, combin
     """
     (rows, width), count, dtype = x.shape[-2:], index.shape[-1], x.dtype
     sequence = lax.iota(I32, count) if key is None else arrival_order(key, count)
-    sequence = sequence.reshape(sequence.shape[:-1] + (1,) * (index.ndim - sequence.ndim) + (count,))
-    batch = np.broadcast_shapes(x.shape[:-2], index.shape[:-1], updates.shape[:-2], sequence.shape[:-1])
+    sequence = sequence.reshape(
+        sequence.shape[:-1] + (1,) * (index.ndim - sequence.ndim) + (count,)
+    )
+    batch = np.broadcast_shapes(
+        x.shape[:-2], index.shape[:-1], updates.shape[:-2], sequence.shape[:-1]
+    )
     floating = is_float(dtype)
     out = jnp.broadcast_to(to_float32(x) if floating else x, (*batch, rows, width))
     if out.size == 0 or count == 0:
@@ -40,9 +46,13 @@ def accumulate(x: Array, index: Array, updates: Array, key: Array | None, combin
         return jnp.broadcast_to(lax.iota(I32, math.prod(own)).reshape(own) * count, batch).ravel()
 
     def at(table: Array, position: Array) -> Array:
-        return lax.dynamic_index_in_dim(table, position, keepdims=False, allow_negative_indices=False)
+        return lax.dynamic_index_in_dim(
+            table, position, keepdims=False, allow_negative_indices=False
+        )
 
-    def apply_all(out: Array, sequence: Array, index: Array, updates: Array, *firsts: Array) -> Array:
+    def apply_all(
+        out: Array, sequence: Array, index: Array, updates: Array, *firsts: Array
+    ) -> Array:
         def apply_launch(launch: Array, out: Array) -> Array:
             first_turn, first_index, first_update = (at(first, launch) for first in firsts)
 
@@ -51,16 +61,22 @@ def accumulate(x: Array, index: Array, updates: Array, key: Array | None, combin
                 target = at(index, first_index + item)
                 row = at(out, place := launch * rows + lax.max(target, np.int32(0)))
                 row = lax.select(target >= 0, combined(row, at(updates, first_update + item)), row)
-                return lax.dynamic_update_index_in_dim(out, row, place, 0, allow_negative_indices=False)
+                return lax.dynamic_update_index_in_dim(
+                    out, row, place, 0, allow_negative_indices=False
+                )
 
             return lax.fori_loop(0, count, apply_one, out)
 
         return lax.fori_loop(0, math.prod(batch), apply_launch, out)
 
-    firsts = [first_items(own) for own in (sequence.shape[:-1], index.shape[:-1], updates.shape[:-2])]
+    firsts = [
+        first_items(own) for own in (sequence.shape[:-1], index.shape[:-1], updates.shape[:-2])
+    ]
     index = index.astype(np.int64)
     index = jnp.where((index >= 0) & (index < rows), index, -1).astype(I32)
     updates = (load_term(updates) if floating else updates).reshape(-1, width)
     flat = out.reshape(-1, width)
-    flat = as_one_kernel(apply_all, Spec.of(flat), flat, sequence.ravel(), index.ravel(), updates, *firsts)
+    flat = as_one_kernel(
+        apply_all, Spec.of(flat), flat, sequence.ravel(), index.ravel(), updates, *firsts
+    )
     return flat.reshape(out.shape)

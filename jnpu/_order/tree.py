@@ -44,17 +44,26 @@ class Tree:
 
     def __post_init__(self) -> None:
         used = sorted(child for step in self.steps for child in step)
-        ordered = all(len(step) > 1 and max(step) < self.terms + j for j, step in enumerate(self.steps))
+        ordered = all(
+            len(step) > 1 and max(step) < self.terms + j for j, step in enumerate(self.steps)
+        )
         if self.terms < 1 or not ordered or used != list(range(self.terms + len(self.steps) - 1)):
-            raise ArgumentError("The steps must use every term and every earlier step exactly once.")
+            raise ArgumentError(
+                "The steps must use every term and every earlier step exactly once."
+            )
         first, size = list(range(self.terms)), [1] * self.terms
         for step in self.steps:
             first.append(min(first[child] for child in step))
             size.append(sum(size[child] for child in step))
         by_rank = sorted(range(len(size)), key=lambda node: (size[node], first[node]))
         number = {node: rank for rank, node in enumerate(by_rank)}
-        steps = (sorted(self.steps[node - self.terms], key=first.__getitem__) for node in by_rank[self.terms :])
-        object.__setattr__(self, "steps", tuple(tuple(number[child] for child in step) for step in steps))
+        steps = (
+            sorted(self.steps[node - self.terms], key=first.__getitem__)
+            for node in by_rank[self.terms :]
+        )
+        object.__setattr__(
+            self, "steps", tuple(tuple(number[child] for child in step) for step in steps)
+        )
 
     @classmethod
     def of(cls, source: Any, terms: int | None = None) -> Tree:
@@ -64,7 +73,9 @@ class Tree:
         if getattr(source, "stages", None):
             source, terms = source.order, source.stages[0].terms
         if not isinstance(source, Order) or terms is None:
-            raise ArgumentError("Expected a Tree, the plan of a float reduction, or an Order with its terms.")
+            raise ArgumentError(
+                "Expected a Tree, the plan of a float reduction, or an Order with its terms."
+            )
         if source.canonical(terms).merge == "arrival":
             raise ArgumentError("An order that merges by arrival has no one tree. Plan at level 1.")
         return cls(terms, _unfold(source, terms))
@@ -86,13 +97,20 @@ class Tree:
         texts = [str(term) for term in range(self.terms)]
         for step in self.steps[: node - self.terms + 1]:
             inner = "+".join(texts[child] for child in step)
-            inner = inner if len(inner) <= limit else f"{inner[: limit // 2]} ... {inner[-limit // 2 :]}"
+            inner = (
+                inner
+                if len(inner) <= limit
+                else f"{inner[: limit // 2]} ... {inner[-limit // 2 :]}"
+            )
             texts.append(f"({inner})" if len(step) == 2 else f"[{inner}]")
         return texts[node]
 
     def __repr__(self) -> str:
         widest = max(map(len, self.steps), default=0)
-        summary = f"Tree of {self.terms} terms in {len(self.steps)} steps" + f", up to {widest} at once" * (widest > 2)
+        summary = (
+            f"Tree of {self.terms} terms in {len(self.steps)} steps"
+            + f", up to {widest} at once" * (widest > 2)
+        )
         return f"{summary}: {self._text(self.terms + len(self.steps) - 1, _PRINTED_CHARACTERS)}"
 
 
@@ -120,11 +138,18 @@ def _unfold(order: Order, terms: int) -> tuple[tuple[int, ...], ...]:
     def cut(nodes: list[Any], spans: Sequence[int | None], merge: str) -> Any:
         if spans:
             span = spans[0] or len(nodes)
-            return combine([cut(nodes[i : i + span], spans[1:], "chain") for i in range(0, len(nodes), span)], merge)
+            return combine(
+                [cut(nodes[i : i + span], spans[1:], "chain") for i in range(0, len(nodes), span)],
+                merge,
+            )
         nodes = nodes + [None] * (-len(nodes) % order.step)
         nodes = nodes[order.start % len(nodes) :] + nodes[: order.start % len(nodes)]
         return by_pairs(
-            [combine(nodes[lane :: order.lanes], order.tree, order.step) for lane in range(order.lanes)], join
+            [
+                combine(nodes[lane :: order.lanes], order.tree, order.step)
+                for lane in range(order.lanes)
+            ],
+            join,
         )
 
     cut(list(range(terms)), (order.span, order.inner_span), order.merge)

@@ -23,7 +23,11 @@ class Window(NamedTuple):
 
     def count(self, length: int) -> int:
         """How many places the window takes along an axis of this length."""
-        return max(0, (dilated(length, self.input_dilation) + sum(self.padding) - self.reach) // self.stride + 1)
+        return max(
+            0,
+            (dilated(length, self.input_dilation) + sum(self.padding) - self.reach) // self.stride
+            + 1,
+        )
 
 
 def dilated(length: int, dilation: int) -> int:
@@ -33,11 +37,17 @@ def dilated(length: int, dilation: int) -> int:
 def patches(x: Array, axes: Sequence[int], windows: Sequence[Window], fill: Any = 0) -> Array:
     """Replaces each of `axes` with the window's places, and appends one axis of its elements, row-major."""
     by_axis = dict(zip(axes, windows))
-    padding = [(*w.padding, w.input_dilation - 1) for w in (by_axis.get(i, Window(1)) for i in range(x.ndim))]
+    padding = [
+        (*w.padding, w.input_dilation - 1)
+        for w in (by_axis.get(i, Window(1)) for i in range(x.ndim))
+    ]
     counts = {axis: window.count(x.shape[axis]) for axis, window in by_axis.items()}
     shape = [counts.get(axis, size) for axis, size in enumerate(x.shape)]
     x = lax.pad(x, np.asarray(fill, x.dtype), padding)
     for axis, window in by_axis.items():
-        offsets = np.arange(counts[axis])[:, None] * window.stride + np.arange(window.size) * window.dilation
+        offsets = (
+            np.arange(counts[axis])[:, None] * window.stride
+            + np.arange(window.size) * window.dilation
+        )
         x = jnp.moveaxis(jnp.take(x, offsets.astype(np.int32), axis, mode="clip"), axis + 1, -1)
     return x.reshape(*shape, int(np.prod([window.size for window in windows])))

@@ -5,7 +5,23 @@ from typing import NamedTuple
 import numpy as np
 
 from .._chips.device import Device
-from .._dtypes import BF16, BOOL, C64, C128, F16, F32, F64, FLOATS, I8, I16, I32, I64, U8, is_float, is_inexact
+from .._dtypes import (
+    BF16,
+    BOOL,
+    C64,
+    C128,
+    F16,
+    F32,
+    F64,
+    FLOATS,
+    I8,
+    I16,
+    I32,
+    I64,
+    U8,
+    is_float,
+    is_inexact,
+)
 from .._errors import DtypeError
 from .promotion import Operand, category, combine, default_dtype, promote
 from .routing import Route, route_op, route_real_div
@@ -38,7 +54,11 @@ def _is_scalar(operand: Operand) -> bool:
 
 def _common(a: Operand, b: Operand) -> np.dtype:
     """The dtype that operands are promoted to. A scalar does not widen it within its category."""
-    return default_dtype(combine(a, b)) if _is_scalar(a) or _is_scalar(b) else promote(a.dtype, b.dtype)
+    return (
+        default_dtype(combine(a, b))
+        if _is_scalar(a) or _is_scalar(b)
+        else promote(a.dtype, b.dtype)
+    )
 
 
 def linear_recipe(function: str, a: Operand, b: Operand, device: Device) -> Recipe:
@@ -55,7 +75,9 @@ def linear_recipe(function: str, a: Operand, b: Operand, device: Device) -> Reci
     return Recipe(function, dtype, dtype, route, out, scalar=scalar)
 
 
-def real_div_recipe(a: np.dtype, b: np.dtype, device: Device, mode: int | None, is_scalar: bool | None) -> Recipe:
+def real_div_recipe(
+    a: np.dtype, b: np.dtype, device: Device, mode: int | None, is_scalar: bool | None
+) -> Recipe:
     route = route_real_div(a, b, device.soc, mode, is_scalar)
     return Recipe("div", a, b, route, route.out_dtype)
 
@@ -74,8 +96,12 @@ def _real_division(a: Operand, b: Operand, device: Device, rounding: str | None)
             return real_div_recipe(a.dtype, F32 if keeps_float32 else b.dtype, device, None, True)
     elif float_pair and rules.mixed_float_division:
         return real_div_recipe(a.dtype, b.dtype, device, None, False)
-    stays_int32 = {"never": False, "pairs": a.dtype == b.dtype == I32, "promoted": common == I32}[rules.int32_division]
-    if (rounding and common == F64) or (_is_scalar(b) and is_float(common) and not is_float(a.dtype)):
+    stays_int32 = {"never": False, "pairs": a.dtype == b.dtype == I32, "promoted": common == I32}[
+        rules.int32_division
+    ]
+    if (rounding and common == F64) or (
+        _is_scalar(b) and is_float(common) and not is_float(a.dtype)
+    ):
         dtype = F32
     else:
         dtype = common if is_inexact(common) or common == BOOL or stays_int32 else F32

@@ -67,7 +67,9 @@ class Plan:
         if stage.uniform:
             return stage.order
         shape = self.output.shape if len(index) > 1 else (int(np.prod(self.output.shape)),)
-        flat = np.ravel_multi_index([range(size)[i] for size, i in zip(shape, index, strict=True)], shape)
+        flat = np.ravel_multi_index(
+            [range(size)[i] for size, i in zip(shape, index, strict=True)], shape
+        )
         return stage.orders[int(stage.choice(*np.unravel_index(flat, stage.grid)))]
 
     def __repr__(self) -> str:
@@ -77,7 +79,13 @@ class Plan:
         ]
         for stage in self.stages:
             distinct = list(dict.fromkeys(stage.orders))
-            others = f" and {len(distinct) - 1} more, by {stage.tile[0]}x{stage.tile[1]} tile" * (len(distinct) > 1)
-            lines.append(f"  {stage.name}: {stage.terms} terms, {stage.order}{others} ({stage.basis})")
-            lines.append(textwrap.fill(stage.cause, 100, initial_indent="    ", subsequent_indent="    "))
+            others = f" and {len(distinct) - 1} more, by {stage.tile[0]}x{stage.tile[1]} tile" * (
+                len(distinct) > 1
+            )
+            lines.append(
+                f"  {stage.name}: {stage.terms} terms, {stage.order}{others} ({stage.basis})"
+            )
+            lines.append(
+                textwrap.fill(stage.cause, 100, initial_indent="    ", subsequent_indent="    ")
+            )
         return "\n".join(lines)

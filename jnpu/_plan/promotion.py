@@ -47,7 +47,9 @@ def describe(value: Any) -> Operand:
     if not hasattr(value, "shape") or isinstance(value, type | np.dtype):
         return Operand(as_dtype(value), "tensor")
     as_dtype(value.dtype)
-    if value.shape == () and getattr(value, "weak_type", False):  # A Python number that went through jit.
+    if value.shape == () and getattr(
+        value, "weak_type", False
+    ):  # A Python number that went through jit.
         return Operand(_PYTHON_DTYPES[category(value.dtype)], "python scalar")
     return Operand(value.dtype, "tensor" if value.shape else "0-d")
 

@@ -15,12 +15,20 @@ def _basis(soc: Soc, *fields: str) -> Basis:
 def _shared_span(soc: Soc, terms: int, rows: int) -> int | None:
     """Rows are dealt to cores first; a long row is cut among the cores that are left."""
     shares = soc.vector_cores // max(rows, 1)
-    return round_up(cdiv(terms, shares), soc.vector.lanes) if terms > soc.vector.tile and shares > 1 else None
+    return (
+        round_up(cdiv(terms, shares), soc.vector.lanes)
+        if terms > soc.vector.tile and shares > 1
+        else None
+    )
 
 
 def sum_stage(device: Device, terms: int, rows: int, name: str) -> Stage:
     soc = device.soc
-    span = soc.vector.tile if device.level == 3 and terms > soc.vector.tile else _shared_span(soc, terms, rows)
+    span = (
+        soc.vector.tile
+        if device.level == 3 and terms > soc.vector.tile
+        else _shared_span(soc, terms, rows)
+    )
     if span is None:
         cause = "One core folds the whole row."
     elif device.level == 3:
@@ -48,14 +56,20 @@ def softmax_stage(device: Device, terms: int, rows: int) -> Stage:
     else:
         order = Order(lanes=max(rules.lanes, power_of_two_at_least(terms) // 2), tree="fold")
         cause = "One core adds the row: one fold, then pairs."
-    return Stage(terms, (order,), name="the row", cause=cause, basis=_basis(soc, "vector.softmax_short_row"))
+    return Stage(
+        terms, (order,), name="the row", cause=cause, basis=_basis(soc, "vector.softmax_short_row")
+    )
 
 
 def norm_stage(device: Device, terms: int, name: str) -> Stage:
     soc = device.soc
-    order = Order(lanes=soc.vector.lanes, tree="chain" if terms <= soc.vector.norm_chain_max else "fold")
+    order = Order(
+        lanes=soc.vector.lanes, tree="chain" if terms <= soc.vector.norm_chain_max else "fold"
+    )
     basis = _basis(soc, "vector.norm_chain_max") if name == "rms_norm" else "assumed"
-    return Stage(terms, (order,), name="the row", cause="One core adds the row, at every level.", basis=basis)
+    return Stage(
+        terms, (order,), name="the row", cause="One core adds the row, at every level.", basis=basis
+    )
 
 
 def attention_stage(device: Device, keys: int, heads: int) -> Stage:
@@ -63,19 +77,41 @@ def attention_stage(device: Device, keys: int, heads: int) -> Stage:
     soc, rules = device.soc, device.soc.vector
     shares = rules.attention_spans if device.level == 3 else max(1, soc.cube_cores // max(heads, 1))
     span = round_up(cdiv(max(keys, 1), shares), rules.attention_block)
-    reason = "by their count alone" if device.level == 3 else "by how many cores the batch leaves free"
-    cause = f"Keys are cut into spans of {span}, {reason}." if span < keys else "One core takes all the keys."
+    reason = (
+        "by their count alone" if device.level == 3 else "by how many cores the batch leaves free"
+    )
+    cause = (
+        f"Keys are cut into spans of {span}, {reason}."
+        if span < keys
+        else "One core takes all the keys."
+    )
     order = Order(span, step=rules.attention_block)
-    return Stage(keys, (order,), name="the keys", cause=cause, basis=_basis(soc, "vector.attention_spans"))
+    return Stage(
+        keys, (order,), name="the keys", cause=cause, basis=_basis(soc, "vector.attention_spans")
+    )
 
 
-def atomic_stage(device: Device, kind: str, terms: int, span: int = 1, on_core: bool = True) -> Stage:
+def atomic_stage(
+    device: Device, kind: str, terms: int, span: int = 1, on_core: bool = True
+) -> Stage:
     """Contributions that several cores add to one address: in arrival order where `kind` races."""
     soc = device.soc
     if device.level == 0 and kind in soc.races and on_core:
         cause = "Cores add to one address atomically, in the order in which they arrive."
-        return Stage(terms, (Order(span, merge="arrival"),), name="updates", cause=cause, basis=soc.basis("races"))
-    return Stage(terms, (Order(span),), name="updates", cause="Updates are added in index order.", basis="assumed")
+        return Stage(
+            terms,
+            (Order(span, merge="arrival"),),
+            name="updates",
+            cause=cause,
+            basis=soc.basis("races"),
+        )
+    return Stage(
+        terms,
+        (Order(span),),
+        name="updates",
+        cause="Updates are added in index order.",
+        basis="assumed",
+    )
 
 
 @functools.cache
@@ -91,7 +127,9 @@ def collective_stage(device: Device, ranks: int, size: int) -> Stage:
         return Stage(ranks, (Order(tree="fold"),), name="ranks", cause=cause, basis=basis)
     if mode == "false" and "all_reduce" in soc.races:
         cause = "Without HCCL_DETERMINISTIC, the ranks' contributions are added as they arrive."
-        return Stage(ranks, (Order(1, merge="arrival"),), name="ranks", cause=cause, basis=soc.basis("races"))
+        return Stage(
+            ranks, (Order(1, merge="arrival"),), name="ranks", cause=cause, basis=soc.basis("races")
+        )
     cause = "A ring cuts the buffer into one slice per rank and starts each slice at another rank."
     grid, tile = (1, 1, size), (1, max(1, cdiv(size, ranks)))
     return Stage(ranks, _ring(ranks), grid, tile, name="ranks", cause=cause, basis="assumed")

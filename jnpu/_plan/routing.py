@@ -14,7 +14,10 @@ from .._dtypes import BF16, BOOL, F16, F32, F64, FLOATS, I32, I64, as_dtype, is_
 from .._errors import ArgumentError, DtypeError, suggestion, whole_number
 from .promotion import promote
 
-OPERATORS = (*(field.name for field in dataclasses.fields(AiCoreDtypes) if field.name != "other"), "cast")
+OPERATORS = (
+    *(field.name for field in dataclasses.fields(AiCoreDtypes) if field.name != "other"),
+    "cast",
+)
 _CUBE = ("matmul", "batch_matmul", "conv2d")
 _AI_CORE_ONLY = (*_CUBE, "tanh", "gelu", "layer_norm", "relu", "rms_norm")
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
@@ -63,10 +66,14 @@ def _engine(soc: Soc, op: str, dtype: np.dtype) -> str:
 
 
 def _not_offered(soc: Soc, op: str, dtype: np.dtype, cure: str = "") -> DtypeError:
-    accepted = [name for name in getattr(soc.aicore, op) if name != "bfloat16" or soc.formats.bfloat16]
+    accepted = [
+        name for name in getattr(soc.aicore, op) if name != "bfloat16" or soc.formats.bfloat16
+    ]
     if not accepted:
         return DtypeError(f"{soc} does not offer {op}, in any dtype. Choose another chip.")
-    return DtypeError(f"{soc} has no {dtype} {op}. {cure or 'Cast to ' + ' or '.join(accepted) + '.'}")
+    return DtypeError(
+        f"{soc} has no {dtype} {op}. {cure or 'Cast to ' + ' or '.join(accepted) + '.'}"
+    )
 
 
 def cube_format(op: str, dtype: np.dtype, device: Device) -> str:
@@ -79,7 +86,9 @@ def cube_format(op: str, dtype: np.dtype, device: Device) -> str:
         raise _not_offered(soc, op, dtype)
     full = on_cube and (soc.cube.float32_conv or not conv)
     has_hf32 = on_cube and soc.cube.hf32_bits > 0
-    wants_hf32 = (not full if device.conv_hf32 is None else device.conv_hf32) if conv else device.hf32
+    wants_hf32 = (
+        (not full if device.conv_hf32 is None else device.conv_hf32) if conv else device.hf32
+    )
     if has_hf32 and wants_hf32:
         return "hf32"
     if full:
@@ -132,18 +141,28 @@ def route_op(
 @functools.cache
 def route_cast(source: np.dtype, target: np.dtype, soc: Soc) -> Route:
     pair, rules = (source.name, target.name), soc.aicpu
-    slow = pair not in rules.float64_casts_on_core if F64 in (source, target) else pair in rules.casts
+    slow = (
+        pair not in rules.float64_casts_on_core if F64 in (source, target) else pair in rules.casts
+    )
     engine = "aicpu" if slow and source != target else "aicore"
     refusal = _refusal(soc, (F32,), engine)
-    if not rules.float8_casts and any(is_float(dtype) and dtype.itemsize < 2 for dtype in (source, target)):
+    if not rules.float8_casts and any(
+        is_float(dtype) and dtype.itemsize < 2 for dtype in (source, target)
+    ):
         refusal = f"{soc} has no 8-bit floats. Use float16."
-    return Route("cast", (source, target), target, engine, soc.basis("aicpu.casts"), refusal=refusal)
+    return Route(
+        "cast", (source, target), target, engine, soc.basis("aicpu.casts"), refusal=refusal
+    )
 
 
-def route_real_div(a: np.dtype, b: np.dtype, soc: Soc, mode: int | None, is_scalar: bool | None) -> Route:
+def route_real_div(
+    a: np.dtype, b: np.dtype, soc: Soc, mode: int | None, is_scalar: bool | None
+) -> Route:
     """RealDiv casts nothing. The dividend's dtype picks the engine; the entry point, the output dtype."""
     if mode is not None and is_scalar is not None:
-        raise ArgumentError("real_div takes mode or is_scalar, not both: they are different entry points.")
+        raise ArgumentError(
+            "real_div takes mode or is_scalar, not both: they are different entry points."
+        )
     if mode is not None:
         to_float = (mode == 0 and a in (BOOL, I32)) or (mode == 1 and a == BOOL)
     elif is_scalar is not None:
@@ -154,14 +173,18 @@ def route_real_div(a: np.dtype, b: np.dtype, soc: Soc, mode: int | None, is_scal
     mixes = soc.promotion.mixed_float_division and a in FLOATS and b in FLOATS
     refusal = _refusal(soc, (a, b), engine)
     if a != b and not mixes:
-        refusal = f"The RealDiv kernel refuses unequal dtypes ({a} and {b}). Cast one, or use ops.div."
+        refusal = (
+            f"The RealDiv kernel refuses unequal dtypes ({a} and {b}). Cast one, or use ops.div."
+        )
     elif engine == "aicpu" and a == I32 and out == F32:
         refusal = (
             f"On {soc}, mode 0 sends int32 to the AI CPU with a float32 output. That kernel stores int32 "
             "quotients, so 7 / 2 would read as 4.2e-45. Cast to float32, or use ops.div."
         )
     elif out == BOOL or (engine == "aicpu" and a in (BOOL, BF16)):
-        refusal = f"The {engine} RealDiv kernel has no {a} form with a {out} output. Cast to float32."
+        refusal = (
+            f"The {engine} RealDiv kernel has no {a} form with a {out} output. Cast to float32."
+        )
     strided = soc.promotion.strided_division and engine == "aicore"
     return Route("real_div", (a, b), out, engine, soc.basis("aicore.real_div"), strided, refusal)
 
@@ -189,14 +212,26 @@ def route(
         shape, axis, k, stable: what "sort", "topk" and "scatter_add" look at besides the dtype.
             `stable` means a stable ascending sort.
     """
-    soc, name, given = checked_device(device).soc, str(op).strip().lower(), tuple(map(as_dtype, dtypes))
+    soc, name, given = (
+        checked_device(device).soc,
+        str(op).strip().lower(),
+        tuple(map(as_dtype, dtypes)),
+    )
     if name not in OPERATORS:
-        raise ArgumentError(f"Unknown operator {op!r}.{suggestion(name, OPERATORS)} Known: {', '.join(OPERATORS)}.")
+        raise ArgumentError(
+            f"Unknown operator {op!r}.{suggestion(name, OPERATORS)} Known: {', '.join(OPERATORS)}."
+        )
     if len(given) not in ((2,) if name == "cast" else (1, 2)):
         wanted = "a source and a target dtype" if name == "cast" else "one or two dtypes"
         raise ArgumentError(f"{name} takes {wanted}, but got {len(given)}.")
     if name == "real_div":
-        return route_real_div(given[0], given[-1], soc, None if mode is None else whole_number("mode", mode), is_scalar)
+        return route_real_div(
+            given[0],
+            given[-1],
+            soc,
+            None if mode is None else whole_number("mode", mode),
+            is_scalar,
+        )
     if mode is not None or is_scalar is not None:
         raise ArgumentError(f"mode and is_scalar belong to real_div, not to {name}.")
     if name == "cast":

@@ -14,7 +14,9 @@ from .._source import UNKNOWN, Source, user_line
 
 CONTROL_FLOW = ("cond", "while", "scan")
 _CALLS = {
-    **dict.fromkeys(("jit", "remat2", "checkpoint", "composite", "xla_metadata_call", "eval_jaxpr"), "jaxpr"),
+    **dict.fromkeys(
+        ("jit", "remat2", "checkpoint", "composite", "xla_metadata_call", "eval_jaxpr"), "jaxpr"
+    ),
     **dict.fromkeys(("closed_call", "call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
     "custom_vmap_call": "call",
 }
@@ -29,7 +31,11 @@ class Frame:
     """
 
     def __init__(
-        self, program: Any, caller: Node | None = None, arguments: Sequence[Any] = (), stands_in: bool = False
+        self,
+        program: Any,
+        caller: Node | None = None,
+        arguments: Sequence[Any] = (),
+        stands_in: bool = False,
     ) -> None:
         self.program = program
         self.jaxpr = getattr(program, "jaxpr", program)
@@ -71,7 +77,9 @@ class Frame:
             info = node.eqn.source_info
             names = source_info_util.current_name_stack() + info.name_stack
             with source_info_util.user_context(node.traceback, name_stack=names):
-                values.update(zip(node.eqn.outvars, visit(node, read(node.eqn.invars)), strict=True))
+                values.update(
+                    zip(node.eqn.outvars, visit(node, read(node.eqn.invars)), strict=True)
+                )
         return read(self.jaxpr.outvars)
 
 
@@ -88,7 +96,11 @@ class Node:
     def _located(self) -> tuple[Source, Any]:
         traceback = self.eqn.source_info.traceback
         source = UNKNOWN if self.frame.replaces_code else user_line(traceback)
-        return self.frame.caller._located if source == UNKNOWN and self.frame.caller else (source, traceback)
+        return (
+            self.frame.caller._located
+            if source == UNKNOWN and self.frame.caller
+            else (source, traceback)
+        )
 
     @property
     def source(self) -> Source:
@@ -100,7 +112,9 @@ class Node:
 
     @functools.cached_property
     def _stack(self) -> tuple[Any, ...]:
-        return (self.frame.caller._stack if self.frame.caller else ()) + self.eqn.source_info.name_stack.stack
+        return (
+            self.frame.caller._stack if self.frame.caller else ()
+        ) + self.eqn.source_info.name_stack.stack
 
     @property
     def scope(self) -> str:
@@ -112,7 +126,10 @@ class Node:
     def backward(self) -> bool:
         """Whether this belongs to a backward pass, and not to a forward one that is recomputed in it."""
         marks = [(type(entry).__name__, entry.name) for entry in self._stack]
-        return ("Transform", "transpose") in marks and ("Scope", "rematted_computation") not in marks
+        return ("Transform", "transpose") in marks and (
+            "Scope",
+            "rematted_computation",
+        ) not in marks
 
     @functools.cached_property
     def callee(self) -> Frame | None:
@@ -120,11 +137,16 @@ class Node:
         if self.name == "call_hi_primitive":
             return Frame(high_level_body(self.eqn), self, self.eqn.invars, stands_in=True)
         if self.name in _CALLS:
-            program = self.params.get(_CALLS[self.name]) or next(iter(jaxprs_in_params(self.params)))
+            program = self.params.get(_CALLS[self.name]) or next(
+                iter(jaxprs_in_params(self.params))
+            )
         elif self.name == "cond" and self.params.get("branches_platforms"):
             # `lax.platform_dependent`: every host takes the CPU's branch.
             choices = zip(self.params["branches"], self.params["branches_platforms"])
-            program = next((b for b, names in choices if names is None or "cpu" in names), self.params["branches"][0])
+            program = next(
+                (b for b, names in choices if names is None or "cpu" in names),
+                self.params["branches"][0],
+            )
         else:
             return None
         return Frame(program, self, self.callee_inputs(self.eqn.invars))
@@ -142,7 +164,10 @@ class Node:
             return [Frame(branch, self, atoms[1:]) for branch in params["branches"]]
         if self.name == "while":
             test, body, _ = self.loop_inputs(atoms)
-            return [Frame(params["cond_jaxpr"], self, test), Frame(params["body_jaxpr"], self, body)]
+            return [
+                Frame(params["cond_jaxpr"], self, test),
+                Frame(params["body_jaxpr"], self, body),
+            ]
         if self.name == "scan":
             return [Frame(params["jaxpr"], self, self.loop_inputs(atoms)[0])]
         return [Frame(params["jaxpr"], self)] if self.name == "shard_map" else []
@@ -150,9 +175,15 @@ class Node:
     def loop_inputs(self, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
         """A scan's (constants, carries, sequences), or a while's (test constants, body constants, carries)."""
         first, second = (
-            scan_counts(self.eqn) if self.name == "scan" else (self.params["cond_nconsts"], self.params["body_nconsts"])
+            scan_counts(self.eqn)
+            if self.name == "scan"
+            else (self.params["cond_nconsts"], self.params["body_nconsts"])
         )
-        return list(inputs[:first]), list(inputs[first : first + second]), list(inputs[first + second :])
+        return (
+            list(inputs[:first]),
+            list(inputs[first : first + second]),
+            list(inputs[first + second :]),
+        )
 
     def bind(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """Runs the equation as JAX would."""

@@ -59,7 +59,11 @@ def ramp(frame: Frame, atom: Any) -> Ramp | None:
     node, value = _origin(frame, atom)
     if value is not None:
         axes, flat = _long_axes(value.shape), value.ravel()
-        distinct = len(axes) == 1 and value.dtype.kind in "iu" and len(np.unique(flat[flat >= 0])) == flat.size
+        distinct = (
+            len(axes) == 1
+            and value.dtype.kind in "iu"
+            and len(np.unique(flat[flat >= 0])) == flat.size
+        )
         return Ramp(axes[0], np.array_equal(flat, np.arange(flat.size))) if distinct else None
     if node is None or node.outputs[0].dtype.kind not in "iu" or node.outputs[0].dtype.itemsize < 4:
         return None
@@ -72,9 +76,18 @@ def ramp(frame: Frame, atom: Any) -> Ramp | None:
             step = _constant(*_operand(node, other))
             if step is not None and step.size == 1 and step.item() >= (node.name == "mul"):
                 found = ramp(*_operand(node, own))
-                return found and Ramp(found.axis, found.exact and step.item() == (node.name == "mul"))
+                return found and Ramp(
+                    found.axis, found.exact and step.item() == (node.name == "mul")
+                )
         return None
-    if node.name not in ("convert_element_type", "copy", "broadcast_in_dim", "transpose", "reshape", "squeeze"):
+    if node.name not in (
+        "convert_element_type",
+        "copy",
+        "broadcast_in_dim",
+        "transpose",
+        "reshape",
+        "squeeze",
+    ):
         return None
     found, before, after = ramp(*_operand(node, 0)), node.inputs[0].shape, node.outputs[0].shape
     if found is None or before[found.axis] == 1:
@@ -108,7 +121,11 @@ def columns(node: Node) -> list[Ramp | None]:
 def never_collides(node: Node) -> bool:
     """Whether a scatter provably writes each element at most once."""
     numbers, (operand, indices, _) = node.params["dimension_numbers"], node.inputs
-    axes = [axis for axis in _long_axes(indices.shape[:-1]) if axis not in numbers.scatter_indices_batching_dims]
+    axes = [
+        axis
+        for axis in _long_axes(indices.shape[:-1])
+        if axis not in numbers.scatter_indices_batching_dims
+    ]
     if node.params["unique_indices"] or not axes:
         return True
     # Clipping can merge distinct indices, and windows that begin at distinct indices can overlap.

@@ -37,11 +37,16 @@ class Skeleton:
     def holds_objects(self) -> bool:
         """Whether a leaf is an object that can change while it still compares equal."""
         unchanging = (types.FunctionType, types.NoneType, type, jax.stages.Wrapped)
-        return any(type(leaf).__hash__ is object.__hash__ and not isinstance(leaf, unchanging) for leaf in self.leaves)
+        return any(
+            type(leaf).__hash__ is object.__hash__ and not isinstance(leaf, unchanging)
+            for leaf in self.leaves
+        )
 
     def fill(self, arrays: Sequence[Any]) -> Any:
         remaining = iter(arrays)
-        return self.treedef.unflatten([next(remaining) if leaf is None else leaf for leaf in self.leaves])
+        return self.treedef.unflatten(
+            [next(remaining) if leaf is None else leaf for leaf in self.leaves]
+        )
 
 
 def split(tree: Any) -> tuple[Skeleton, list[Any]]:
@@ -53,10 +58,14 @@ def split(tree: Any) -> tuple[Skeleton, list[Any]]:
 
 def as_pytree(fn: Callable[..., Any]) -> Callable[..., Any]:
     """A bound method with its object made visible, so that the object's arrays are traced."""
-    return jax.tree_util.Partial(fn.__func__, fn.__self__) if isinstance(fn, types.MethodType) else fn
+    return (
+        jax.tree_util.Partial(fn.__func__, fn.__self__) if isinstance(fn, types.MethodType) else fn
+    )
 
 
-def split_call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Skeleton, list[Any]]:
+def split_call(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Skeleton, list[Any]]:
     """`fn` is split too: a module's weights are arrays like any other."""
     if not callable(fn):
         raise ArgumentError(f"Expected a function, got {type(fn).__name__}.")
@@ -70,7 +79,9 @@ def as_jit_takes_it(array: Any) -> Any:
     array = np.asarray(array)
     narrowed = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
     if array.dtype.kind in "iu" and narrowed is not array and not np.array_equal(narrowed, array):
-        raise ArgumentError(f"An argument holds integers beyond {narrowed.dtype}. Pass it as jnpu.asarray(x).")
+        raise ArgumentError(
+            f"An argument holds integers beyond {narrowed.dtype}. Pass it as jnpu.asarray(x)."
+        )
     return narrowed
 
 
@@ -93,5 +104,8 @@ def trace(call: Skeleton, arrays: Sequence[Any]) -> Traced:
         return outputs
 
     # As abstract values, 64-bit arrays are not narrowed.
-    avals = [jax.typeof(x) if isinstance(x, jax.Array) else jax.core.ShapedArray(x.shape, x.dtype) for x in arrays]
+    avals = [
+        jax.typeof(x) if isinstance(x, jax.Array) else jax.core.ShapedArray(x.shape, x.dtype)
+        for x in arrays
+    ]
     return Traced(Frame(jax.make_jaxpr(flat)(*avals)), *skeletons[0])

@@ -62,7 +62,9 @@ def _guarded(divisor: Array, error: Exception) -> Array:
     def failing() -> Array:
         return jax.pure_callback(fail, jax.ShapeDtypeStruct((), BOOL))
 
-    return divisor + lax.cond(jnp.any(divisor == 0), failing, lambda: np.False_).astype(divisor.dtype)
+    return divisor + lax.cond(jnp.any(divisor == 0), failing, lambda: np.False_).astype(
+        divisor.dtype
+    )
 
 
 def _integer_result(recipe: Recipe, a: Array, b: Array) -> Array:
@@ -86,8 +88,13 @@ def _prepared(x: Array, operand: Operand, dtype: np.dtype, recipe: Recipe, mode:
 def _kernel(plan: Plan, a: Array, b: Array, **options: Any) -> Array:
     recipe, mode = _recipe(plan.device, **options), engine_mode(plan, plan.op)
     if recipe.scalar == "reciprocal":
-        b = elementwise.apply("div", jnp.ones((), F64), elementwise.cast(b, F64), dtype=F64, mode=Mode())
-    a, b = (_prepared(*each, recipe, mode) for each in zip((a, b), options["kinds"], (recipe.a, recipe.b)))
+        b = elementwise.apply(
+            "div", jnp.ones((), F64), elementwise.cast(b, F64), dtype=F64, mode=Mode()
+        )
+    a, b = (
+        _prepared(*each, recipe, mode)
+        for each in zip((a, b), options["kinds"], (recipe.a, recipe.b))
+    )
     if recipe.scalar == "float32 reciprocal":
         b = elementwise.apply("div", jnp.ones((), F32), b, dtype=F32, mode=mode)
     dtype = recipe.route.out_dtype
@@ -100,7 +107,9 @@ def _kernel(plan: Plan, a: Array, b: Array, **options: Any) -> Array:
     inner = promote(dtype, F32) if recipe.rounding and recipe.route.op != "real_div" else dtype
     result = elementwise.apply(recipe.function, a, b, dtype=inner, mode=mode)
     if recipe.rounding:
-        result = elementwise.cast(elementwise.round_to_integer(result, recipe.rounding), dtype, mode.saturate)
+        result = elementwise.cast(
+            elementwise.round_to_integer(result, recipe.rounding), dtype, mode.saturate
+        )
     return elementwise.cast(result, recipe.out, mode.saturate)
 
 
@@ -120,13 +129,23 @@ def _run_eagerly(a: Array, b: Array, **params: Any) -> Array:
 
 
 @arithmetic_p.define_jvp
-def _jvp(launch: Launch, result: Array, operands: Any, tangents: Any, **options: Any) -> Array | None:
+def _jvp(
+    launch: Launch, result: Array, operands: Any, tangents: Any, **options: Any
+) -> Array | None:
     if _recipe(launch.device, **options).rounding:
         return None
     # A scalar that the forward pass keeps in float32 must not be rounded to 16 bits here.
     wide = promote(result.dtype, F32)
-    operands, tangents = ([None if x is None else cast(launch, x, wide) for x in xs] for xs in (operands, tangents))
-    tangent = tangent_of(launch, options["name"].removeprefix("real_"), cast(launch, result, wide), operands, tangents)
+    operands, tangents = (
+        [None if x is None else cast(launch, x, wide) for x in xs] for xs in (operands, tangents)
+    )
+    tangent = tangent_of(
+        launch,
+        options["name"].removeprefix("real_"),
+        cast(launch, result, wide),
+        operands,
+        tangents,
+    )
     return cast(launch, tangent, result.dtype)
 
 
@@ -148,7 +167,9 @@ def _call(name: str, a: Any, b: Any, device: Device, entry: Any = None) -> Array
             left = left._replace(kind="0-d")
         launch, rank = Launch(checked_device(device)), max(a.ndim, b.ndim)
         if rank > _MAX_RANK:
-            raise ArgumentError(f"{name} of {Spec.of(a)} and {Spec.of(b)}: the rank may be at most {_MAX_RANK}.")
+            raise ArgumentError(
+                f"{name} of {Spec.of(a)} and {Spec.of(b)}: the rank may be at most {_MAX_RANK}."
+            )
         a, b = with_rank(a, rank), with_rank(b, rank)
         options = {"name": name, "kinds": (left, right), "entry": entry}
         result, recipe = arithmetic_p(launch, a, b, **options), _recipe(device, **options)
@@ -184,24 +205,36 @@ def mul(a: chex.Numeric, b: chex.Numeric, *, device: Device) -> Array:
     return _call("mul", a, b, device)
 
 
-def div(a: chex.Numeric, b: chex.Numeric, *, device: Device, rounding_mode: str | None = None) -> Array:
+def div(
+    a: chex.Numeric, b: chex.Numeric, *, device: Device, rounding_mode: str | None = None
+) -> Array:
     """`torch.div` as the chip computes it. `rounding_mode` is None, "trunc" or "floor".
 
     The 950 family multiplies by the reciprocal of a float scalar, so float32 `5 / 3.0` differs from
     `5 / 3` there. Older chips truncate most integers through float32, which is inexact above 2**24.
     """
     if rounding_mode not in (None, "trunc", "floor"):
-        raise ArgumentError(f"rounding_mode={rounding_mode!r} is not defined. Use None, 'trunc' or 'floor'.")
+        raise ArgumentError(
+            f"rounding_mode={rounding_mode!r} is not defined. Use None, 'trunc' or 'floor'."
+        )
     return _call("div", a, b, device, rounding_mode)
 
 
 def real_div(
-    a: chex.Numeric, b: chex.Numeric, *, device: Device, mode: int | None = None, is_scalar: bool | None = None
+    a: chex.Numeric,
+    b: chex.Numeric,
+    *,
+    device: Device,
+    mode: int | None = None,
+    is_scalar: bool | None = None,
 ) -> Array:
     """The low-level RealDiv operator, which casts nothing. Give `mode`, `is_scalar` or neither.
 
     The entry point picks only the output dtype: mode 1 does not truncate a float quotient.
     `jnpu.route("real_div", ...)` shows the dtype and the engine.
     """
-    entry = (None if mode is None else whole_number("mode", mode), None if is_scalar is None else bool(is_scalar))
+    entry = (
+        None if mode is None else whole_number("mode", mode),
+        None if is_scalar is None else bool(is_scalar),
+    )
     return _call("real_div", a, b, device, entry)

@@ -42,16 +42,22 @@ def _check(device: Device, q: Spec, k: Spec, v: Spec, *mask: Spec, **_: Any) -> 
     if not q.dtype == k.dtype == v.dtype:
         raise DtypeError("q, k and v must have one dtype. Cast them.")
     batch = broadcast(*(x.shape[:-2] for x in (q, k, v, *mask)))
-    return Signature(Spec((*batch, q.shape[-2], v.shape[-1]), q.dtype), route_op("batch_matmul", q.dtype, device))
+    return Signature(
+        Spec((*batch, q.shape[-2], v.shape[-1]), q.dtype), route_op("batch_matmul", q.dtype, device)
+    )
 
 
 def _stages(device: Device, q: Spec, k: Spec, v: Spec, *_: Spec, **__: Any) -> tuple[Stage, ...]:
     heads = math.prod(map(max, q.shape[:-3], k.shape[:-3]))
     form = cube_format("batch_matmul", q.dtype, device)
-    return attention_stage(device, k.shape[-2], heads), uncut_stage(device.soc, form, q.shape[-1], "the head")
+    return attention_stage(device, k.shape[-2], heads), uncut_stage(
+        device.soc, form, q.shape[-1], "the head"
+    )
 
 
-def _visible(shape: tuple[int, ...], first_query: Any, first_key: Any, queries: int, keys: int, causal: bool) -> Array:
+def _visible(
+    shape: tuple[int, ...], first_query: Any, first_key: Any, queries: int, keys: int, causal: bool
+) -> Array:
     """Which keys each query sees. The last query is aligned with the last key."""
     query, key = (lax.broadcasted_iota(I32, shape, len(shape) - axis) for axis in (2, 1))
     return key + first_key <= (query + first_query + keys - queries if causal else keys - 1)
@@ -63,7 +69,14 @@ def _rescaling(own_max: Array, new_max: Array) -> Array:
 
 
 def _kernel(
-    plan: Plan, q: Array, k: Array, v: Array, mask: Array | None = None, *, scale: float, causal: bool
+    plan: Plan,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None = None,
+    *,
+    scale: float,
+    causal: bool,
 ) -> Array:
     device, (queries, keys) = plan.device, (q.shape[-2], k.shape[-2])
     if keys == 0:
@@ -79,21 +92,43 @@ def _kernel(
     batch = np.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v, mask) if x is not None))
     chunk = cdiv(queries, cdiv(queries, _QUERIES_AT_ONCE))
 
-    def add_block(first_query: Array, number: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def add_block(
+        first_query: Array, number: Array, state: tuple[Array, Array, Array]
+    ) -> tuple[Array, Array, Array]:
         old_max, weight, values = state
-        block_of = functools.partial(lax.dynamic_slice_in_dim, start_index=number * block, slice_size=block)
-        chunk_of = functools.partial(lax.dynamic_slice_in_dim, start_index=first_query, slice_size=chunk, axis=-2)
-        scores = fused("mul", contract(chunk_of(q), block_of(k, axis=-2), plan.stages[1], load, True), scale)
+        block_of = functools.partial(
+            lax.dynamic_slice_in_dim, start_index=number * block, slice_size=block
+        )
+        chunk_of = functools.partial(
+            lax.dynamic_slice_in_dim, start_index=first_query, slice_size=chunk, axis=-2
+        )
+        scores = fused(
+            "mul", contract(chunk_of(q), block_of(k, axis=-2), plan.stages[1], load, True), scale
+        )
         visible = _visible(scores.shape[-2:], first_query, number * block, queries, keys, causal)
         if mask is not None:
             bias = block_of(mask if mask.shape[-2] == 1 else chunk_of(mask), axis=-1)
             scores, visible = fused("add", scores, bias), visible & (bias != -np.inf)
         scores = materialize(jnp.where(visible, scores, -np.inf))
         new_max = jnp.maximum(old_max, jnp.max(scores, -1, keepdims=True))
-        weights, shrink = materialize(_rescaling(scores, new_max)), materialize(_rescaling(old_max, new_max))
-        block_weight = execute(weights, -1, sum_stage(device.at_level(0), block, 2**31, "").order)[..., None]
-        product = contract(narrow(weights, q.dtype), block_of(v, axis=-2), uncut_stage(device.soc, form, block), load)
-        return (new_max, add(fused("mul", weight, shrink), block_weight), add(fused("mul", values, shrink), product))
+        weights, shrink = (
+            materialize(_rescaling(scores, new_max)),
+            materialize(_rescaling(old_max, new_max)),
+        )
+        block_weight = execute(weights, -1, sum_stage(device.at_level(0), block, 2**31, "").order)[
+            ..., None
+        ]
+        product = contract(
+            narrow(weights, q.dtype),
+            block_of(v, axis=-2),
+            uncut_stage(device.soc, form, block),
+            load,
+        )
+        return (
+            new_max,
+            add(fused("mul", weight, shrink), block_weight),
+            add(fused("mul", values, shrink), product),
+        )
 
     def attend(first_query: Array) -> Array:
         def span_state(first: Array) -> tuple[Array, Array, Array]:
@@ -104,7 +139,9 @@ def _kernel(
 
         maxima, weights, values = lax.map(span_state, jnp.arange(0, blocks, blocks_per_span))
         shrink = materialize(_rescaling(maxima, jnp.max(maxima, 0)))
-        weight, value = (merge(fused("mul", partial, shrink), 0, "chain") for partial in (weights, values))
+        weight, value = (
+            merge(fused("mul", partial, shrink), 0, "chain") for partial in (weights, values)
+        )
         return jnp.where(weight == 0, 0, load_term(fused("div", value, weight)))
 
     # The last chunk is shifted back to fit; `rows` picks each query from the chunk that owns it.
@@ -124,7 +161,9 @@ attention_p = Op("attention", check=_check, kernel=_kernel, stages=_stages, mixe
 
 
 @attention_p.define_jvp
-def _jvp(launch: Launch, result: Array, operands: Any, tangents: Any, *, scale: float, causal: bool) -> Array:
+def _jvp(
+    launch: Launch, result: Array, operands: Any, tangents: Any, *, scale: float, causal: bool
+) -> Array:
     """The derivative of the unfused form: the order of the backward kernel is not published."""
     (q, k, v, *mask), (dq, dk, dv, *dmask) = operands, tangents
     mul = functools.partial(compute, launch, "mul")
@@ -139,22 +178,37 @@ def _jvp(launch: Launch, result: Array, operands: Any, tangents: Any, *, scale: 
     if mask and mask[0].dtype == BOOL:
         visible &= mask[0]
     elif mask:
-        scores, visible = (compute(launch, "add", scores, cast(launch, mask[0], F32)), visible & (mask[0] != -np.inf))
+        scores, visible = (
+            compute(launch, "add", scores, cast(launch, mask[0], F32)),
+            visible & (mask[0] != -np.inf),
+        )
     lowest = np.finfo(F32).min  # Not -inf, so that a row with nothing visible stays finite.
-    weights = jnp.where(visible, softmax_p(launch, jnp.where(visible, scores, lowest), name="softmax", axis=-1), 0)
+    weights = jnp.where(
+        visible, softmax_p(launch, jnp.where(visible, scores, lowest), name="softmax", axis=-1), 0
+    )
     dscores = [mul(t, scale) for t in (product(dq, k, True), product(q, dk, True)) if t is not None]
     dscores += [t for t in dmask if t is not None]
     dweights = None
     if dscores:
         moved = total(launch, weights, *dscores)
-        dweights = mul(compute(launch, "sub", moved, reduce(launch, mul(moved, weights), [-1])), weights)
+        dweights = mul(
+            compute(launch, "sub", moved, reduce(launch, mul(moved, weights), [-1])), weights
+        )
     return total(launch, result, product(dweights, v, False), product(weights, dv, False))
 
 
-def _attention(launch: Launch, q: Array, k: Array, v: Array, mask: Array | None, *, causal: bool, scale: Any) -> Array:
+def _attention(
+    launch: Launch, q: Array, k: Array, v: Array, mask: Array | None, *, causal: bool, scale: Any
+) -> Array:
     shapes = ", ".join(str(Spec.of(x)) for x in (q, k, v))
-    if not 2 <= q.ndim == k.ndim == v.ndim or q.shape[-1] != k.shape[-1] or k.shape[:-1] != v.shape[:-1]:
-        raise ArgumentError(f"attention needs q, k and v laid out as [..., heads, tokens, size], but got {shapes}.")
+    if (
+        not 2 <= q.ndim == k.ndim == v.ndim
+        or q.shape[-1] != k.shape[-1]
+        or k.shape[:-1] != v.shape[:-1]
+    ):
+        raise ArgumentError(
+            f"attention needs q, k and v laid out as [..., heads, tokens, size], but got {shapes}."
+        )
     rank = max(q.ndim, 3)
     heads, kv_heads = (with_rank(x, rank).shape[-3] for x in (q, k))
     if kv_heads == 0 or heads % kv_heads:
@@ -164,7 +218,9 @@ def _attention(launch: Launch, q: Array, k: Array, v: Array, mask: Array | None,
         )
     scores = (*broadcast(q.shape[:-3], k.shape[:-3]), *q.shape[-3:-1], k.shape[-2])
     if mask is not None and broadcast(mask.shape, scores) != scores:
-        raise ArgumentError(f"The mask {Spec.of(mask)} does not broadcast to the scores' shape {scores}.")
+        raise ArgumentError(
+            f"The mask {Spec.of(mask)} does not broadcast to the scores' shape {scores}."
+        )
     if mask is not None and mask.dtype != BOOL:
         require_modelled(mask.dtype)
 
@@ -176,7 +232,9 @@ def _attention(launch: Launch, q: Array, k: Array, v: Array, mask: Array | None,
     if not isinstance(scale, int | float | np.floating | None):
         raise ArgumentError(f"scale={scale!r} must be a number.")
     scale = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else float(scale)
-    result = attention_p(launch, *(grouped(x) for x in (q, k, v, mask) if x is not None), scale=scale, causal=causal)
+    result = attention_p(
+        launch, *(grouped(x) for x in (q, k, v, mask) if x is not None), scale=scale, causal=causal
+    )
     return lax.reshape(result, (*scores[:-1], v.shape[-1]))
 
 

@@ -41,12 +41,16 @@ def run_key(key: Any) -> Array | None:
         key = jnp.stack([jnp.zeros((), U32), key.astype(U32)])
     if getattr(key, "dtype", None) != U32 or key.shape not in ((2,), (4,)):
         given = Spec.of(key) if hasattr(key, "shape") else repr(key)
-        raise ArgumentError(f"key must be one jax.random.key or an integer, not {given}. Map over keys with jax.vmap.")
+        raise ArgumentError(
+            f"key must be one jax.random.key or an integer, not {given}. Map over keys with jax.vmap."
+        )
     return jnp.asarray(key) if key.shape == (2,) else key[:2] ^ (key[2:] * np.uint32(0x9E3779B8))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _staged(body: Callable[..., Array], options: Options, device: Device, key: Array | None, *operands: Any) -> Array:
+def _staged(
+    body: Callable[..., Array], options: Options, device: Device, key: Array | None, *operands: Any
+) -> Array:
     return body(Launch(device, 0, key), *operands, **dict(options))
 
 
@@ -60,12 +64,16 @@ def _frozen(name: str, value: Any) -> Any:
     return value
 
 
-def launch_op(body: Callable[..., Array], device: Any, key: Any, *operands: Any, **options: Any) -> Array:
+def launch_op(
+    body: Callable[..., Array], device: Any, key: Any, *operands: Any, **options: Any
+) -> Array:
     """Runs `body(launch, *operands, **options)` for a public op, as one compiled call.
 
     Compiling the reshapes around a primitive together with it saves an eager call their copies.
     """
     with located():
-        arrays = [x if x is None and position else as_operand(x) for position, x in enumerate(operands)]
+        arrays = [
+            x if x is None and position else as_operand(x) for position, x in enumerate(operands)
+        ]
         frozen = tuple((name, _frozen(name, value)) for name, value in options.items())
         return _staged(body, frozen, checked_device(device), run_key(key), *arrays)

@@ -36,7 +36,11 @@ def _check(device: Device, x: Spec, *, axis: int, **_: Any) -> Signature:
 
 
 def _stages(device: Device, x: Spec, *, axis: int, **_: Any) -> tuple[Stage, ...]:
-    return (collective_stage(device, x.shape[axis], rows_beside(x, axis)),) if is_inexact(x.dtype) else ()
+    return (
+        (collective_stage(device, x.shape[axis], rows_beside(x, axis)),)
+        if is_inexact(x.dtype)
+        else ()
+    )
 
 
 def _kernel(plan: Plan, x: Array, *, axis: int, key: Any, **_: Any) -> Array:
@@ -47,15 +51,27 @@ def _kernel(plan: Plan, x: Array, *, axis: int, key: Any, **_: Any) -> Array:
         return finish(plan, jnp.expand_dims(execute(x, axis, stage.order, key, x.dtype), axis))
     # Rotate each slice's ranks so that one chain serves all slices.
     size, ranks = math.prod(plan.output.shape), stage.terms
-    slices = split_axis(jnp.moveaxis(x, axis, len(launches)).reshape(*launches, ranks, size), -1, stage.tile[1])
+    slices = split_axis(
+        jnp.moveaxis(x, axis, len(launches)).reshape(*launches, ranks, size), -1, stage.tile[1]
+    )
     number = np.arange(slices.shape[-2])
-    rotated = slices[..., (np.arange(ranks)[:, None] + [stage.orders[i].start for i in number]) % ranks, number, :]
+    rotated = slices[
+        ...,
+        (np.arange(ranks)[:, None] + [stage.orders[i].start for i in number]) % ranks,
+        number,
+        :,
+    ]
     total = execute(rotated, -3, Order(), dtype=x.dtype).reshape(*launches, -1)[..., :size]
     return finish(plan, total).reshape(launches + plan.output.shape)
 
 
 collective_p = Op(
-    "collective", check=_check, kernel=_kernel, stages=_stages, mixes=lambda x, axis, **_: [(axis,)], may_race=True
+    "collective",
+    check=_check,
+    kernel=_kernel,
+    stages=_stages,
+    mixes=lambda x, axis, **_: [(axis,)],
+    may_race=True,
 )
 collective_p.define_jvp(
     lambda launch, result, operands, tangents, **options: collective_p(launch, *tangents, **options)
@@ -75,7 +91,9 @@ def sum_ranks(launch: Launch, x: Array, *, name: str) -> Array:
         wanted = "[ranks, n, ...] with n a multiple of the ranks" if scatters else "[ranks, ...]"
         raise ArgumentError(f"{name} needs an array of shape {wanted}, but got {Spec.of(x)}.")
     total = collective_p(launch, x, name=name, axis=-x.ndim)
-    return lax.reshape(total, (x.shape[0], x.shape[1] // x.shape[0], *x.shape[2:]) if scatters else x.shape[1:])
+    return lax.reshape(
+        total, (x.shape[0], x.shape[1] // x.shape[0], *x.shape[2:]) if scatters else x.shape[1:]
+    )
 
 
 def all_reduce(x: chex.Array, *, device: Device, key: chex.PRNGKey | int | None = None) -> Array:
@@ -87,6 +105,8 @@ def all_reduce(x: chex.Array, *, device: Device, key: chex.PRNGKey | int | None 
     return launch_op(sum_ranks, device, key, x, name="all_reduce")
 
 
-def reduce_scatter(x: chex.Array, *, device: Device, key: chex.PRNGKey | int | None = None) -> Array:
+def reduce_scatter(
+    x: chex.Array, *, device: Device, key: chex.PRNGKey | int | None = None
+) -> Array:
     """`all_reduce` of `x[ranks, n, ...]`, dealt out as `[ranks, n / ranks, ...]`."""
     return launch_op(sum_ranks, device, key, x, name="reduce_scatter")

@@ -20,14 +20,30 @@ from ._primitive import Launch, Op, broadcast
 
 _WORTH_A_KERNEL = 2**21
 _OPERATORS = {"div": "real_div", "logistic": "sigmoid", "fma": "mul"} | {
-    name: name for name in ("add", "sub", "mul", "exp", "sqrt", "cos", "log", "rsqrt", "erf", "sin", "pow", "tanh")
+    name: name
+    for name in (
+        "add",
+        "sub",
+        "mul",
+        "exp",
+        "sqrt",
+        "cos",
+        "log",
+        "rsqrt",
+        "erf",
+        "sin",
+        "pow",
+        "tanh",
+    )
 }
 
 
 def engine_mode(plan: Plan, function: str) -> Mode:
     """The AI CPU computes as IEEE 754 says; the AI Core, as the chip does."""
     formats, on_core = plan.device.soc.formats, plan.engine == "aicore"
-    flush = formats.subnormals == "flushed" and not (function == "sqrt" and formats.sqrt_keeps_subnormals)
+    flush = formats.subnormals == "flushed" and not (
+        function == "sqrt" and formats.sqrt_keeps_subnormals
+    )
     return Mode(on_core and flush, on_core and plan.device.saturates)
 
 
@@ -38,7 +54,9 @@ def _check(device: Device, *operands: Spec, name: str, dtype: np.dtype, **_: Any
         route = route_op(_OPERATORS.get(name, "other"), operands[0].dtype, device)
         wide = is_inexact(dtype) and dtype.itemsize >= 8 and name in elementwise.ARITHMETIC
         if dtype not in FLOATS and not wide:
-            raise UnmodelledOpError(f"jnpu models {name} in float32, float16 and bfloat16 only. Cast to one of them.")
+            raise UnmodelledOpError(
+                f"jnpu models {name} in float32, float16 and bfloat16 only. Cast to one of them."
+            )
     return Signature(Spec(broadcast(*(x.shape for x in operands)), dtype), route)
 
 
@@ -57,10 +75,15 @@ def _kernel(plan: Plan, *operands: Array, name: str, dtype: np.dtype, **_: Any) 
 elementwise_p = Op("elementwise", check=_check, kernel=_kernel, may_race=True)
 
 
-def compute(launch: Launch, name: str, *operands: Array | float, dtype: np.dtype | None = None) -> Array:
+def compute(
+    launch: Launch, name: str, *operands: Array | float, dtype: np.dtype | None = None
+) -> Array:
     """One elementwise function of operands of equal rank. Numbers take the first array's dtype."""
     like = next(x for x in operands if not isinstance(x, int | float))
-    arrays = [lax.full((1,) * like.ndim, x, like.dtype) if isinstance(x, int | float) else x for x in operands]
+    arrays = [
+        lax.full((1,) * like.ndim, x, like.dtype) if isinstance(x, int | float) else x
+        for x in operands
+    ]
     return elementwise_p(launch._replace(key=None), *arrays, name=name, dtype=dtype or like.dtype)
 
 
@@ -76,7 +99,9 @@ def spread(launch: Launch, x: Array, shape: tuple[int, ...]) -> Array:
 def total(launch: Launch, like: Array, *tangents: Array | None) -> Array:
     """The sum of the tangents that are not None, with the shape and dtype of `like`."""
     terms = [cast(launch, t, like.dtype) for t in tangents if t is not None]
-    return spread(launch, functools.reduce(functools.partial(compute, launch, "add"), terms), like.shape)
+    return spread(
+        launch, functools.reduce(functools.partial(compute, launch, "add"), terms), like.shape
+    )
 
 
 def product_rule(op: Op) -> Callable[..., Array]:

@@ -18,7 +18,12 @@ def scaled(launch: Launch, tangent: Array | None, factor: Array | float) -> Arra
 
 def tangent_of(launch: Launch, name: str, result: Array, operands: Any, tangents: Any) -> Array:
     """The tangent of `result = name(*operands)`, for the functions that ops and their derivatives use."""
-    a, b, da, db = (operands[0], operands[min(1, len(operands) - 1)], tangents[0], tangents[min(1, len(tangents) - 1)])
+    a, b, da, db = (
+        operands[0],
+        operands[min(1, len(operands) - 1)],
+        tangents[0],
+        tangents[min(1, len(tangents) - 1)],
+    )
     if name in ("add", "cast"):
         return total(launch, result, *tangents)
     if name == "sub":
@@ -31,12 +36,18 @@ def tangent_of(launch: Launch, name: str, result: Array, operands: Any, tangents
     if name == "exp":
         return compute(launch, "mul", da, result)
     if name == "rsqrt":
-        return compute(launch, "mul", da, compute(launch, "mul", compute(launch, "div", result, a), -0.5))
-    raise UnmodelledOpError(f"{name} has no derivative here. Differentiate inside emulate: emulate(jax.grad(f)).")
+        return compute(
+            launch, "mul", da, compute(launch, "mul", compute(launch, "div", result, a), -0.5)
+        )
+    raise UnmodelledOpError(
+        f"{name} has no derivative here. Differentiate inside emulate: emulate(jax.grad(f))."
+    )
 
 
 @elementwise_p.define_jvp
-def _jvp(launch: Launch, result: Array, operands: Any, tangents: Any, *, name: str, **_: Any) -> Array:
+def _jvp(
+    launch: Launch, result: Array, operands: Any, tangents: Any, *, name: str, **_: Any
+) -> Array:
     return tangent_of(launch, name, result, operands, tangents)
 
 

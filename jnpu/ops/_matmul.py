@@ -38,13 +38,17 @@ def cube_load(device: Device, form: str, dtype: np.dtype) -> Load:
     return widen_flushed
 
 
-def _check(device: Device, a: Spec, b: Spec, bias: Spec | None = None, *, transposed: bool, dtype: Any) -> Signature:
+def _check(
+    device: Device, a: Spec, b: Spec, bias: Spec | None = None, *, transposed: bool, dtype: Any
+) -> Signature:
     depth, columns = b.shape[-2:][:: -1 if transposed else 1]
     if a.shape[-1] != depth:
         raise ArgumentError(f"The contracted sizes differ: {a.shape[-1]} and {depth}.")
     if is_float(a.dtype) != is_float(b.dtype):
         raise DtypeError("The cube does not mix floats with integers. Cast the integers.")
-    route = route_op("matmul" if len(a.shape) == 2 else "batch_matmul", promote(a.dtype, b.dtype), device)
+    route = route_op(
+        "matmul" if len(a.shape) == 2 else "batch_matmul", promote(a.dtype, b.dtype), device
+    )
     allowed = FLOATS if is_float(a.dtype) else (I32,)
     for name, given in (("out_dtype", dtype), ("bias", bias and bias.dtype)):
         if given is not None and given not in allowed:
@@ -55,26 +59,38 @@ def _check(device: Device, a: Spec, b: Spec, bias: Spec | None = None, *, transp
     return Signature(Spec((*batch, a.shape[-2], columns), dtype or route.out_dtype), route)
 
 
-def _stages(device: Device, a: Spec, b: Spec, *_: Spec, transposed: bool, **__: Any) -> tuple[Stage, ...]:
+def _stages(
+    device: Device, a: Spec, b: Spec, *_: Spec, transposed: bool, **__: Any
+) -> tuple[Stage, ...]:
     if not is_float(a.dtype):
         return ()
     (rows, depth), columns = a.shape[-2:], b.shape[-2 if transposed else -1]
     matrices = math.prod(map(max, a.shape[:-2], b.shape[:-2]))
     # As in torch, a stack of matrices times one matrix is a single tall matmul.
-    grid = (1, matrices * rows, columns) if math.prod(b.shape[:-2]) == 1 else (matrices, rows, columns)
+    grid = (
+        (1, matrices * rows, columns) if math.prod(b.shape[:-2]) == 1 else (matrices, rows, columns)
+    )
     form = cube_format("matmul", promote(a.dtype, b.dtype), device)
     return (matmul_stage(device, form, grid, depth, transposed),)
 
 
-def _kernel(plan: Plan, a: Array, b: Array, bias: Array | None = None, *, transposed: bool, **_: Any) -> Array:
+def _kernel(
+    plan: Plan, a: Array, b: Array, bias: Array | None = None, *, transposed: bool, **_: Any
+) -> Array:
     if not plan.stages:
         product = jnp.matmul(a, b.mT if transposed else b, preferred_element_type=I32)
         return product if bias is None else product + bias
     dtype, rank = promote(a.dtype, b.dtype), len(plan.output.shape)
     load = cube_load(plan.device, cube_format("matmul", dtype, plan.device), dtype)
-    if math.prod(plan.inputs[1].shape[:-2]) == 1 and (bias is None or math.prod(bias.shape[-rank:-2]) == 1):
-        a = a.reshape(*a.shape[:-rank], *(1,) * (rank - 2), math.prod(a.shape[-rank:-1]), a.shape[-1])
-    product = contract(a, b, plan.stages[0], load, transposed, None if bias is None else load_term(bias))
+    if math.prod(plan.inputs[1].shape[:-2]) == 1 and (
+        bias is None or math.prod(bias.shape[-rank:-2]) == 1
+    ):
+        a = a.reshape(
+            *a.shape[:-rank], *(1,) * (rank - 2), math.prod(a.shape[-rank:-1]), a.shape[-1]
+        )
+    product = contract(
+        a, b, plan.stages[0], load, transposed, None if bias is None else load_term(bias)
+    )
     return finish(plan, product).reshape(product.shape[:-rank] + plan.output.shape)
 
 
@@ -87,24 +103,36 @@ matmul_p.define_jvp(product_rule(matmul_p))
 
 
 @matmul_p.define_transpose
-def _transpose(launch: Launch, cotangent: Array, position: int, operands: Any, *, transposed: bool, **_: Any) -> Array:
+def _transpose(
+    launch: Launch, cotangent: Array, position: int, operands: Any, *, transposed: bool, **_: Any
+) -> Array:
     a, b = operands
     cotangent = cast(launch, cotangent, promote(a.dtype, b.dtype))
     if position == 0:
-        return unbroadcast(launch, matmul_p(launch, cotangent, b, transposed=not transposed, dtype=a.dtype), a)
+        return unbroadcast(
+            launch, matmul_p(launch, cotangent, b, transposed=not transposed, dtype=a.dtype), a
+        )
     # Matrices that shared `b` join the contraction, so their products are never stored one by one.
     shared = [i for i in range(b.ndim - 2) if b.shape[i] == 1 and a.shape[i] == cotangent.shape[i]]
 
     def stacked(x: Array) -> Array:
         batch = [1 if i in shared else size for i, size in enumerate(x.shape[:-2])]
         rows = math.prod(x.shape[i] for i in (*shared, -2))
-        return jnp.moveaxis(x, shared, range(x.ndim - 2 - len(shared), x.ndim - 2)).reshape(*batch, rows, x.shape[-1])
+        return jnp.moveaxis(x, shared, range(x.ndim - 2 - len(shared), x.ndim - 2)).reshape(
+            *batch, rows, x.shape[-1]
+        )
 
     left, right = (cotangent, a) if transposed else (a, cotangent)
-    return unbroadcast(launch, matmul_p(launch, stacked(left).mT, stacked(right), transposed=False, dtype=b.dtype), b)
+    return unbroadcast(
+        launch,
+        matmul_p(launch, stacked(left).mT, stacked(right), transposed=False, dtype=b.dtype),
+        b,
+    )
 
 
-def _matmul(launch: Launch, a: Array, b: Array, bias: Array | None, *, transposed: bool, out_dtype: Any) -> Array:
+def _matmul(
+    launch: Launch, a: Array, b: Array, bias: Array | None, *, transposed: bool, out_dtype: Any
+) -> Array:
     if b is None or 0 in (a.ndim, b.ndim) or (bias is not None and bias.ndim != 1):
         raise ArgumentError("matmul needs a and b of rank 1 or more, and a bias of rank 1.")
     rank = max(a.ndim, b.ndim, 2)
@@ -113,7 +141,9 @@ def _matmul(launch: Launch, a: Array, b: Array, bias: Array | None, *, transpose
     dtype = None if out_dtype is None else as_dtype(out_dtype)
     product = matmul_p(launch, *operands, transposed=transposed and b.ndim > 1, dtype=dtype)
     rows, columns = product.shape[-2:]
-    return lax.reshape(product, product.shape[:-2] + (rows,) * (a.ndim > 1) + (columns,) * (b.ndim > 1))
+    return lax.reshape(
+        product, product.shape[:-2] + (rows,) * (a.ndim > 1) + (columns,) * (b.ndim > 1)
+    )
 
 
 def matmul(
@@ -133,4 +163,6 @@ def matmul(
 
     `transpose_b` takes `b[..., N, K]`, as a Linear layer stores it. The layout can change the order.
     """
-    return launch_op(_matmul, device, None, a, b, bias, transposed=bool(transpose_b), out_dtype=out_dtype)
+    return launch_op(
+        _matmul, device, None, a, b, bias, transposed=bool(transpose_b), out_dtype=out_dtype
+    )

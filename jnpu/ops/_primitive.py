@@ -63,8 +63,16 @@ class Op(Primitive):
         may_race: bool = False,
     ) -> None:
         super().__init__(f"jnpu_{name}")
-        self.check, self.kernel, self.stages, self.mixes, self.may_race = (check, kernel, stages, mixes, may_race)
-        self._compiled = jax.jit(self.bind, static_argnames=("device", "mapped", "keyed", "options"))
+        self.check, self.kernel, self.stages, self.mixes, self.may_race = (
+            check,
+            kernel,
+            stages,
+            mixes,
+            may_race,
+        )
+        self._compiled = jax.jit(
+            self.bind, static_argnames=("device", "mapped", "keyed", "options")
+        )
         self.def_impl(self.run_compiled)
         self.def_abstract_eval(self._abstract_eval)
         batching.primitive_batchers[self] = self._batch
@@ -73,10 +81,19 @@ class Op(Primitive):
     def __call__(self, launch: Launch, *operands: Array, **options: Any) -> Array:
         keys = [launch.key] if self.may_race and launch.key is not None else []
         frozen = tuple(sorted(options.items()))
-        return self.bind(*operands, *keys, device=launch.device, mapped=launch.mapped, keyed=bool(keys), options=frozen)
+        return self.bind(
+            *operands,
+            *keys,
+            device=launch.device,
+            mapped=launch.mapped,
+            keyed=bool(keys),
+            options=frozen,
+        )
 
     @staticmethod
-    def unpack(operands: Sequence[Any], params: dict[str, Any]) -> tuple[Launch, Sequence[Any], dict[str, Any]]:
+    def unpack(
+        operands: Sequence[Any], params: dict[str, Any]
+    ) -> tuple[Launch, Sequence[Any], dict[str, Any]]:
         """The arguments of the call that made an equation."""
         *operands, key = operands if params["keyed"] else (*operands, None)
         return Launch(params["device"], params["mapped"], key), operands, dict(params["options"])
@@ -89,24 +106,37 @@ class Op(Primitive):
         try:
             output, route = self.check(launch.device, *specs, **options)
             route.required()
-            if output.dtype == BF16 and not launch.device.soc.formats.bfloat16 and route.op not in ("cast", "conv2d"):
+            if (
+                output.dtype == BF16
+                and not launch.device.soc.formats.bfloat16
+                and route.op not in ("cast", "conv2d")
+            ):
                 raise DtypeError("The chip cannot store a bfloat16 result. Use float16 or float32.")
         except Error as error:
-            raise type(error)(f"{name} of {', '.join(map(str, specs))} on {launch.device.soc}: {error}") from None
+            raise type(error)(
+                f"{name} of {', '.join(map(str, specs))} on {launch.device.soc}: {error}"
+            ) from None
         reductions = self.stages(launch.device, *specs, **options) if stages else ()
         return Plan(name, launch.device, specs, output, route, reductions)
 
     def define_jvp(self, rule: Callable[..., Array | None]) -> None:
         """`rule(launch, result, operands, tangents)` gets None for a zero tangent."""
 
-        def jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Any]:
+        def jvp(
+            primals: Sequence[Array], tangents: Sequence[Any], **params: Any
+        ) -> tuple[Array, Any]:
             result = self.bind(*primals, **params)
             launch, operands, options = self.unpack(primals, params)
-            given = [None if isinstance(t, ad.Zero) or t.dtype == jax.dtypes.float0 else t for t in tangents]
+            given = [
+                None if isinstance(t, ad.Zero) or t.dtype == jax.dtypes.float0 else t
+                for t in tangents
+            ]
             if not jnp.issubdtype(result.dtype, jnp.inexact) or all(t is None for t in given):
                 return result, ad.Zero(jax.typeof(result).to_tangent_aval())
             tangent = rule(launch, result, operands, given[: len(operands)], **options)
-            return result, ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
+            return result, ad.Zero(
+                jax.typeof(result).to_tangent_aval()
+            ) if tangent is None else tangent
 
         ad.primitive_jvps[self] = jvp
 
@@ -119,9 +149,13 @@ class Op(Primitive):
         def transpose(cotangent: Any, *args: Any, **params: Any) -> list[Array | None]:
             if isinstance(cotangent, ad.Zero):
                 return [None] * len(args)
-            launch, operands, options = self.unpack([x.aval if ad.is_undefined_primal(x) else x for x in args], params)
+            launch, operands, options = self.unpack(
+                [x.aval if ad.is_undefined_primal(x) else x for x in args], params
+            )
             return [
-                rule(launch, cotangent, position, operands, **options) if ad.is_undefined_primal(x) else None
+                rule(launch, cotangent, position, operands, **options)
+                if ad.is_undefined_primal(x)
+                else None
                 for position, x in enumerate(args)
             ]
 
@@ -136,7 +170,9 @@ class Op(Primitive):
         launches = broadcast(*(aval.shape[: params["mapped"]] for aval in avals))
         return result_aval(Spec(launches + output.shape, output.dtype), avals)
 
-    def _batch(self, operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> tuple[Array, int]:
+    def _batch(
+        self, operands: Sequence[Array], axes: Sequence[int | None], **params: Any
+    ) -> tuple[Array, int]:
         moved = [
             lax.reshape(x, (1, *np.shape(x))) if axis is None else jnp.moveaxis(x, axis, 0)
             for x, axis in zip(operands, axes)
@@ -159,8 +195,14 @@ class Op(Primitive):
 
         # Kernels run on each device's own shard, so they need not track what varies between shards.
         plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in context.avals_in]
-        with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            return mlir.lower_fun(kernel, multiple_results=False)(context.replace(avals_in=plain), *values)
+        with (
+            jax.enable_x64(True),
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("allow"),
+        ):
+            return mlir.lower_fun(kernel, multiple_results=False)(
+                context.replace(avals_in=plain), *values
+            )
 
 
 def missing_key(plan: Plan) -> MissingKeyError:
@@ -174,4 +216,6 @@ def broadcast(*shapes: Sequence[int]) -> tuple[int, ...]:
     try:
         return lax.broadcast_shapes(*map(tuple, shapes))
     except ValueError:
-        raise ArgumentError(f"The shapes {' and '.join(str(tuple(s)) for s in shapes)} do not broadcast.") from None
+        raise ArgumentError(
+            f"The shapes {' and '.join(str(tuple(s)) for s in shapes)} do not broadcast."
+        ) from None

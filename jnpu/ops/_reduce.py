@@ -56,16 +56,23 @@ def _result_dtype(dtype: np.dtype) -> np.dtype:
     return dtype if is_inexact(dtype) or dtype.itemsize >= 4 else U32 if dtype.kind == "u" else I32
 
 
-def _check_sum(device: Device, x: Spec, *, name: str, axes: tuple[int, ...], dtype: np.dtype, order: Any) -> Signature:
+def _check_sum(
+    device: Device, x: Spec, *, name: str, axes: tuple[int, ...], dtype: np.dtype, order: Any
+) -> Signature:
     require_modelled(x.dtype, integers=name == "sum" and order is None)
     if is_inexact(x.dtype) != is_inexact(dtype) or (is_inexact(dtype) and dtype not in FLOATS):
         raise DtypeError(f"A sum of {x.dtype} cannot be stored as out_dtype={dtype}.")
     if order is not None and (len(axes) != 1 or not isinstance(order, Order | Tree)):
         raise ArgumentError("order= takes a jnpu.Order or a jnpu.Tree, and exactly one axis.")
     if isinstance(order, Tree) and order.terms != x.shape[axes[0]]:
-        raise ArgumentError(f"The tree adds {order.terms} terms, but the axis has {x.shape[axes[0]]}.")
+        raise ArgumentError(
+            f"The tree adds {order.terms} terms, but the axis has {x.shape[axes[0]]}."
+        )
     shape = tuple(1 if i - len(x.shape) in axes else size for i, size in enumerate(x.shape))
-    return Signature(Spec(shape, dtype), route_op("reduce_mean" if name == "mean" else "reduce_sum", x.dtype, device))
+    return Signature(
+        Spec(shape, dtype),
+        route_op("reduce_mean" if name == "mean" else "reduce_sum", x.dtype, device),
+    )
 
 
 def _sum_stages(
@@ -78,16 +85,22 @@ def _sum_stages(
     for axis in axes:
         terms, shape[axis] = shape[axis], 1
         if name == "rms_norm_backward":
-            stage = atomic_stage(device, name, terms, span=max(1, cdiv(terms, device.soc.vector_cores)))
+            stage = atomic_stage(
+                device, name, terms, span=max(1, cdiv(terms, device.soc.vector_cores))
+            )
         else:
             stage = sum_stage(device, terms, math.prod(shape), f"axis {axis + len(shape)}")
         if order is not None:
-            stage = dataclasses.replace(stage, orders=(order,), cause="The caller gave this order.", basis="assumed")
+            stage = dataclasses.replace(
+                stage, orders=(order,), cause="The caller gave this order.", basis="assumed"
+            )
         stages.append(stage)
     return tuple(stages)
 
 
-def _sum_kernel(plan: Plan, x: Array, *, name: str, axes: tuple[int, ...], order: Any, key: Any, **_: Any) -> Array:
+def _sum_kernel(
+    plan: Plan, x: Array, *, name: str, axes: tuple[int, ...], order: Any, key: Any, **_: Any
+) -> Array:
     if not is_inexact(x.dtype):
         return jnp.sum(x, axes, plan.output.dtype, keepdims=True)
     count = math.prod(x.shape[axis] for axis in axes)
@@ -100,12 +113,22 @@ def _sum_kernel(plan: Plan, x: Array, *, name: str, axes: tuple[int, ...], order
 
 
 sum_p = Op(
-    "sum", check=_check_sum, kernel=_sum_kernel, stages=_sum_stages, mixes=lambda x, axes, **_: [axes], may_race=True
+    "sum",
+    check=_check_sum,
+    kernel=_sum_kernel,
+    stages=_sum_stages,
+    mixes=lambda x, axes, **_: [axes],
+    may_race=True,
 )
 
 
 def reduce(
-    launch: Launch, x: Array, axes: Sequence[int], name: str = "sum", dtype: np.dtype | None = None, order: Any = None
+    launch: Launch,
+    x: Array,
+    axes: Sequence[int],
+    name: str = "sum",
+    dtype: np.dtype | None = None,
+    order: Any = None,
 ) -> Array:
     """Sums over `axes`, which stay in the result with size 1."""
     last_first = tuple(sorted((axis % x.ndim - x.ndim for axis in axes), reverse=True))
@@ -131,19 +154,27 @@ def _sum_transpose(
     launch: Launch, cotangent: Array, _: int, operands: Any, *, name: str, axes: Any, **__: Any
 ) -> Array:
     (x,) = operands
-    count = jnp.asarray(math.prod(x.shape[axis] for axis in axes) if name == "mean" else 1).astype(F32)
+    count = jnp.asarray(math.prod(x.shape[axis] for axis in axes) if name == "mean" else 1).astype(
+        F32
+    )
     shares = jnp.broadcast_to(compute(Launch(launch.device), "div", 1.0, count), x.shape)
     return unbroadcast(launch, compute(launch, "mul", cast(launch, cotangent, F32), shares), x)
 
 
-def _sum(launch: Launch, x: Array, *, name: str, axis: Axes, keepdims: bool, out_dtype: Any, order: Any) -> Array:
+def _sum(
+    launch: Launch, x: Array, *, name: str, axis: Axes, keepdims: bool, out_dtype: Any, order: Any
+) -> Array:
     given = range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else (axis,)
     axes = [checked_axis(one, x.ndim) for one in given]
     if len(set(axes)) != len(axes):
         raise ArgumentError(f"axis={axis} names an axis twice.")
     dtype = as_dtype(out_dtype) if out_dtype is not None else _result_dtype(x.dtype)
     result = reduce(launch, x, axes, name, dtype, order)
-    return result if keepdims else lax.reshape(result, [n for i, n in enumerate(x.shape) if i - x.ndim not in axes])
+    return (
+        result
+        if keepdims
+        else lax.reshape(result, [n for i, n in enumerate(x.shape) if i - x.ndim not in axes])
+    )
 
 
 def sum(
@@ -165,12 +196,39 @@ def sum(
     `order` replaces the chip's order along a single axis, for instance with a tree from
     `jnpu.reveal`. `key` is needed only if that order merges by arrival.
     """
-    return launch_op(_sum, device, key, x, name="sum", axis=axis, keepdims=keepdims, out_dtype=out_dtype, order=order)
+    return launch_op(
+        _sum,
+        device,
+        key,
+        x,
+        name="sum",
+        axis=axis,
+        keepdims=keepdims,
+        out_dtype=out_dtype,
+        order=order,
+    )
 
 
-def mean(x: chex.Array, axis: Axes = None, *, device: Device, keepdims: bool = False, out_dtype: Any = None) -> Array:
+def mean(
+    x: chex.Array,
+    axis: Axes = None,
+    *,
+    device: Device,
+    keepdims: bool = False,
+    out_dtype: Any = None,
+) -> Array:
     """Multiplies the float32 `sum` by `float32(1 / count)`, and rounds to `out_dtype`."""
-    return launch_op(_sum, device, None, x, name="mean", axis=axis, keepdims=keepdims, out_dtype=out_dtype, order=None)
+    return launch_op(
+        _sum,
+        device,
+        None,
+        x,
+        name="mean",
+        axis=axis,
+        keepdims=keepdims,
+        out_dtype=out_dtype,
+        order=None,
+    )
 
 
 def _check_cumsum(device: Device, x: Spec, **_: Any) -> Signature:
@@ -183,7 +241,9 @@ def rows_beside(x: Spec, axis: int) -> int:
 
 
 def _cumsum_stages(device: Device, x: Spec, *, axis: int, **_: Any) -> tuple[Stage, ...]:
-    return (cumsum_stage(device, x.shape[axis], rows_beside(x, axis)),) if is_inexact(x.dtype) else ()
+    return (
+        (cumsum_stage(device, x.shape[axis], rows_beside(x, axis)),) if is_inexact(x.dtype) else ()
+    )
 
 
 def _cumsum_kernel(plan: Plan, x: Array, *, axis: int, reverse: bool) -> Array:
@@ -195,9 +255,15 @@ def _cumsum_kernel(plan: Plan, x: Array, *, axis: int, reverse: bool) -> Array:
 
 
 cumsum_p = Op(
-    "cumsum", check=_check_cumsum, kernel=_cumsum_kernel, stages=_cumsum_stages, mixes=lambda x, axis, **_: [(axis,)]
+    "cumsum",
+    check=_check_cumsum,
+    kernel=_cumsum_kernel,
+    stages=_cumsum_stages,
+    mixes=lambda x, axis, **_: [(axis,)],
 )
-cumsum_p.define_jvp(lambda launch, result, operands, tangents, **options: cumsum_p(launch, *tangents, **options))
+cumsum_p.define_jvp(
+    lambda launch, result, operands, tangents, **options: cumsum_p(launch, *tangents, **options)
+)
 cumsum_p.define_transpose(
     lambda launch, cotangent, position, operands, axis, reverse: cumsum_p(
         launch, cotangent, axis=axis, reverse=not reverse

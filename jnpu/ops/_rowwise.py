@@ -32,7 +32,10 @@ if TYPE_CHECKING:
 def _check(device: Device, x: Spec, *parameters: Spec, name: str, **_: Any) -> Signature:
     for operand in (x, *parameters):
         require_modelled(operand.dtype)
-    return Signature(Spec(broadcast(x.shape, *(p.shape for p in parameters)), x.dtype), route_op(name, x.dtype, device))
+    return Signature(
+        Spec(broadcast(x.shape, *(p.shape for p in parameters)), x.dtype),
+        route_op(name, x.dtype, device),
+    )
 
 
 def _softmax_kernel(plan: Plan, x: Array, *, name: str, axis: int) -> Array:
@@ -41,7 +44,9 @@ def _softmax_kernel(plan: Plan, x: Array, *, name: str, axis: int) -> Array:
     row_sum = jnp.expand_dims(execute(weights, axis, plan.order, load=loaded), axis)
     if name == "softmax":
         # In float64, a product with the reciprocal rounds to the same float32 as the quotient does.
-        return finish(plan, round_sum(weights.astype(F64) * materialize(reciprocal(row_sum.astype(F64)))))
+        return finish(
+            plan, round_sum(weights.astype(F64) * materialize(reciprocal(row_sum.astype(F64))))
+        )
     shifted = fused("sub", load_term(x), load_term(top))
     return finish(plan, fused("sub", shifted, materialize(fused("log", row_sum))))
 
@@ -51,16 +56,26 @@ def _softmax_stages(device: Device, x: Spec, *, axis: int, **_: Any) -> tuple[St
 
 
 softmax_p = Op(
-    "softmax", check=_check, kernel=_softmax_kernel, stages=_softmax_stages, mixes=lambda x, axis, **_: [(axis,)]
+    "softmax",
+    check=_check,
+    kernel=_softmax_kernel,
+    stages=_softmax_stages,
+    mixes=lambda x, axis, **_: [(axis,)],
 )
 
 
 @softmax_p.define_jvp
-def _softmax_jvp(launch: Launch, result: Array, operands: Any, tangents: Any, *, name: str, axis: int) -> Array:
+def _softmax_jvp(
+    launch: Launch, result: Array, operands: Any, tangents: Any, *, name: str, axis: int
+) -> Array:
     y, dx = cast(launch, result, F32), cast(launch, tangents[0], F32)
     weights = y if name == "softmax" else compute(launch, "exp", y)
-    centred = compute(launch, "sub", dx, reduce(launch, compute(launch, "mul", dx, weights), [axis]))
-    return total(launch, result, compute(launch, "mul", centred, weights) if name == "softmax" else centred)
+    centred = compute(
+        launch, "sub", dx, reduce(launch, compute(launch, "mul", dx, weights), [axis])
+    )
+    return total(
+        launch, result, compute(launch, "mul", centred, weights) if name == "softmax" else centred
+    )
 
 
 def _softmax(launch: Launch, x: Array, *, name: str, axis: int) -> Array:
@@ -80,11 +95,17 @@ def log_softmax(x: chex.Array, axis: int = -1, *, device: Device) -> Array:
     return launch_op(_softmax, device, None, x, name="log_softmax", axis=axis)
 
 
-def _norm_kernel(plan: Plan, x: Array, gamma: Array, *beta: Array, name: str, eps: float, key: Any) -> Array:
+def _norm_kernel(
+    plan: Plan, x: Array, gamma: Array, *beta: Array, name: str, eps: float, key: Any
+) -> Array:
     def row_mean(terms: Array) -> Array:
         return scale_by_count(execute(terms, -1, plan.order)[..., None], x.shape[-1])
 
-    x = fused("sub", load_term(x), materialize(row_mean(x))) if name == "layer_norm" else load_term(x)
+    x = (
+        fused("sub", load_term(x), materialize(row_mean(x)))
+        if name == "layer_norm"
+        else load_term(x)
+    )
     variance = row_mean(materialize(fused("mul", x, x)))
     scale = fused("div", 1.0, fused("sqrt", fused("add", variance, eps)))
     y = fused("mul", fused("mul", x, materialize(scale)), load_term(gamma))
@@ -102,7 +123,9 @@ norm_p = Op(
 
 
 @norm_p.define_jvp
-def _norm_jvp(launch: Launch, result: Array, operands: Any, tangents: Any, *, name: str, eps: float) -> Array:
+def _norm_jvp(
+    launch: Launch, result: Array, operands: Any, tangents: Any, *, name: str, eps: float
+) -> Array:
     mul, sub = functools.partial(compute, launch, "mul"), functools.partial(compute, launch, "sub")
 
     def row_mean(terms: Array) -> Array:
@@ -121,21 +144,37 @@ def _norm_jvp(launch: Launch, result: Array, operands: Any, tangents: Any, *, na
     if tangents[1] is not None:
         reduction = "rms_norm_backward" if name == "rms_norm" else "sum"
         terms.append(
-            elementwise_p(launch, cast(launch, tangents[1], F32), unit, name="mul", dtype=F32, reduction=reduction)
+            elementwise_p(
+                launch,
+                cast(launch, tangents[1], F32),
+                unit,
+                name="mul",
+                dtype=F32,
+                reduction=reduction,
+            )
         )
     return cast(launch, total(launch, cast(launch, result, F32), *terms), result.dtype)
 
 
-def _norm(launch: Launch, x: Array, gamma: Array | None, beta: Array | None, *, name: str, eps: float) -> Array:
+def _norm(
+    launch: Launch, x: Array, gamma: Array | None, beta: Array | None, *, name: str, eps: float
+) -> Array:
     width = x.shape[checked_axis(-1, x.ndim)]
-    parameters = [jnp.ones(width, x.dtype) if gamma is None else gamma, *([] if beta is None else [beta])]
+    parameters = [
+        jnp.ones(width, x.dtype) if gamma is None else gamma,
+        *([] if beta is None else [beta]),
+    ]
     if any(p.shape != (width,) for p in parameters):
         given = " and ".join(str(Spec.of(p)) for p in parameters)
-        raise ArgumentError(f"{name} of {Spec.of(x)} needs parameters of shape ({width},), but got {given}.")
+        raise ArgumentError(
+            f"{name} of {Spec.of(x)} needs parameters of shape ({width},), but got {given}."
+        )
     if not isinstance(eps, int | float) or not eps >= 0:
         raise ArgumentError(f"eps={eps!r} must be a number that is not negative.")
     rows = lax.reshape(x, (math.prod(x.shape[:-1]), width))
-    result = norm_p(launch, rows, *(lax.reshape(p, (1, width)) for p in parameters), name=name, eps=float(eps))
+    result = norm_p(
+        launch, rows, *(lax.reshape(p, (1, width)) for p in parameters), name=name, eps=float(eps)
+    )
     return lax.reshape(result, x.shape)
 
 
@@ -155,7 +194,12 @@ def rms_norm(
 
 
 def layer_norm(
-    x: chex.Array, gamma: chex.Array | None = None, beta: chex.Array | None = None, *, device: Device, eps: float = 1e-5
+    x: chex.Array,
+    gamma: chex.Array | None = None,
+    beta: chex.Array | None = None,
+    *,
+    device: Device,
+    eps: float = 1e-5,
 ) -> Array:
     """Subtracts the mean of the last axis, scales as `rms_norm` does, and adds `beta`."""
     return launch_op(_norm, device, None, x, gamma, beta, name="layer_norm", eps=eps)

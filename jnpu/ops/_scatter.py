@@ -31,7 +31,9 @@ def _route(device: Device, x: Spec, along: tuple[int, int]) -> Route:
     return route_op("scatter_add", x.dtype, device, (1,) * along[1], along[0])
 
 
-def _check(device: Device, x: Spec, index: Spec, updates: Spec, *, along: tuple[int, int], **_: Any) -> Signature:
+def _check(
+    device: Device, x: Spec, index: Spec, updates: Spec, *, along: tuple[int, int], **_: Any
+) -> Signature:
     require_modelled(x.dtype, integers=True)
     if x.dtype != updates.dtype:
         raise DtypeError(f"updates are {updates.dtype} but x is {x.dtype}. Cast one of them.")
@@ -39,19 +41,32 @@ def _check(device: Device, x: Spec, index: Spec, updates: Spec, *, along: tuple[
     return Signature(Spec(batch + x.shape[-2:], x.dtype), _route(device, x, along))
 
 
-def _stages(device: Device, x: Spec, index: Spec, _: Spec, *, name: str, along: Any, **__: Any) -> tuple[Stage, ...]:
+def _stages(
+    device: Device, x: Spec, index: Spec, _: Spec, *, name: str, along: Any, **__: Any
+) -> tuple[Stage, ...]:
     on_core = _route(device, x, along).engine == "aicore"
-    return (atomic_stage(device, name, index.shape[-2] + 1, on_core=on_core),) if is_inexact(x.dtype) else ()
+    return (
+        (atomic_stage(device, name, index.shape[-2] + 1, on_core=on_core),)
+        if is_inexact(x.dtype)
+        else ()
+    )
 
 
-def _kernel(plan: Plan, x: Array, index: Array, updates: Array, *, combine: str, key: Any, **_: Any) -> Array:
+def _kernel(
+    plan: Plan, x: Array, index: Array, updates: Array, *, combine: str, key: Any, **_: Any
+) -> Array:
     result = accumulate(x, index[..., 0], updates, key, combine)
     return finish(plan, result) if plan.stages else result
 
 
 # x[..., n, D], index[..., m, 1], updates[..., m, D]. The terms are the m updates and x itself.
 scatter_p = Op(
-    "scatter", check=_check, kernel=_kernel, stages=_stages, mixes=lambda *_, **__: [(-2,)] * 3, may_race=True
+    "scatter",
+    check=_check,
+    kernel=_kernel,
+    stages=_stages,
+    mixes=lambda *_, **__: [(-2,)] * 3,
+    may_race=True,
 )
 
 
@@ -65,7 +80,15 @@ def scatter_rows(
     combine: str = "add",
 ) -> Array:
     """Combines `updates[m, D]` into rows `index[m]` of `x[n, D]`, as the operator `name` would."""
-    return scatter_p(launch, x, lax.reshape(index, (*index.shape, 1)), updates, name=name, along=along, combine=combine)
+    return scatter_p(
+        launch,
+        x,
+        lax.reshape(index, (*index.shape, 1)),
+        updates,
+        name=name,
+        along=along,
+        combine=combine,
+    )
 
 
 @scatter_p.define_jvp
@@ -100,9 +123,15 @@ def _check_bounds(x: Any, index: Any, axis: int) -> None:
             return
         shape = x.shape if hasattr(x, "shape") else as_operand(x).shape
         size, values = shape[checked_axis(axis, len(shape))], np.asarray(index)
-        outside = values[(values < -size) | (values >= size)] if values.dtype.kind in "iu" else np.empty(0)
+        outside = (
+            values[(values < -size) | (values >= size)]
+            if values.dtype.kind in "iu"
+            else np.empty(0)
+        )
         if len(outside):
-            raise ArgumentError(f"index {outside[0]} is out of range for axis {axis}, of size {size}.")
+            raise ArgumentError(
+                f"index {outside[0]} is out of range for axis {axis}, of size {size}."
+            )
 
 
 def _index_add(launch: Launch, x: Array, index: Array, updates: Array, *, axis: int) -> Array:
@@ -114,7 +143,9 @@ def _index_add(launch: Launch, x: Array, index: Array, updates: Array, *, axis: 
             f"but got {Spec.of(index)} and {Spec.of(updates)}."
         )
     rest = x.shape[:axis] + x.shape[axis + 1 :]
-    rows, new = (jnp.moveaxis(y, axis, 0).reshape(y.shape[axis], math.prod(rest)) for y in (x, updates))
+    rows, new = (
+        jnp.moveaxis(y, axis, 0).reshape(y.shape[axis], math.prod(rest)) for y in (x, updates)
+    )
     result = scatter_rows(launch, rows, _wrapped(index, x.shape[axis]), new, "index_add")
     return jnp.moveaxis(result.reshape(x.shape[axis], *rest), 0, axis)
 
@@ -145,7 +176,10 @@ def _scatter_add(launch: Launch, x: Array, index: Array, updates: Array, *, axis
             f"scatter_add into {Spec.of(x)} needs an index and updates of one shape, equal to that of x "
             f"except along axis {axis}, but got {Spec.of(index)} and {Spec.of(updates)}."
         )
-    rows, new = (lax.reshape(y, (*y.shape, 1)) for y in (jnp.moveaxis(x, axis, -1), jnp.moveaxis(updates, axis, -1)))
+    rows, new = (
+        lax.reshape(y, (*y.shape, 1))
+        for y in (jnp.moveaxis(x, axis, -1), jnp.moveaxis(updates, axis, -1))
+    )
     targets = _wrapped(jnp.moveaxis(index, axis, -1), x.shape[axis])
     result = scatter_rows(launch, rows, targets, new, "scatter_add", (axis, x.ndim))
     return jnp.moveaxis(lax.reshape(result, result.shape[:-1]), -1, axis)

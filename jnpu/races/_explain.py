@@ -44,7 +44,9 @@ class Graph(NamedTuple):
             arrows = [f"--> {b}" for a, b in self.edges if a == number] + [
                 f"-?> {b} (missed)" for a, b in self.missed if a == number
             ]
-            lines.append(f"  {number:2} {label:{max(map(len, self.labels))}}  {'  '.join(arrows)}".rstrip())
+            lines.append(
+                f"  {number:2} {label:{max(map(len, self.labels))}}  {'  '.join(arrows)}".rstrip()
+            )
         return "\n".join(lines)
 
 
@@ -69,34 +71,69 @@ class Explanation:
     graphs: tuple[Graph, ...]
 
     def __repr__(self) -> str:
-        shown = ", ".join(map(str, sorted(self.outcomes)[:12])) + ", ..." * (len(self.outcomes) > 12)
-        lines = [f"{self.verdict}: the true result is {self.truth}; schedules give {shown or 'nothing'}."]
+        shown = ", ".join(map(str, sorted(self.outcomes)[:12])) + ", ..." * (
+            len(self.outcomes) > 12
+        )
+        lines = [
+            f"{self.verdict}: the true result is {self.truth}; schedules give {shown or 'nothing'}."
+        ]
         lines += ["Some schedule does not end."] * self.endless
-        for title, found in (("Missed edge:", self.missed), ("Overwritten before its last use:", self.overwritten)):
+        for title, found in (
+            ("Missed edge:", self.missed),
+            ("Overwritten before its last use:", self.overwritten),
+        ):
             lines += [f"{title}\n{conflict}" for conflict in found]
         return "\n".join([*lines, *(str(graph) for graph in self.graphs if graph.missed)])
 
 
-def _conflict(reader: Instruction, writer: Instruction, chain: tuple[str, ...], label: str | None = None) -> Conflict:
-    return Conflict(label or reader.label, reader.node.source, writer.label, writer.node.source, chain)
+def _conflict(
+    reader: Instruction, writer: Instruction, chain: tuple[str, ...], label: str | None = None
+) -> Conflict:
+    return Conflict(
+        label or reader.label, reader.node.source, writer.label, writer.node.source, chain
+    )
 
 
 def _overwritten(program: Program) -> Iterator[Conflict]:
     """A loop's carry is used after the instruction whose buffer it points at has run again."""
-    for loop in (i for block in program.blocks for i in block.instructions if i.blocks and i.node.name != "cond"):
+    for loop in (
+        i
+        for block in program.blocks
+        for i in block.instructions
+        if i.blocks and i.node.name != "cond"
+    ):
         body, carries = loop.blocks[-1], loop.outputs[: len(loop.carries)]
-        writers = {cell: (top, inner) for top in body.instructions for inner in top.inside() for cell in inner.outputs}
+        writers = {
+            cell: (top, inner)
+            for top in body.instructions
+            for inner in top.inside()
+            for cell in inner.outputs
+        }
         for carry in carries:
-            for (top, writer), chain in ((writers[t], chain) for t, chain in carry.targets.items() if t in writers):
-                readers = (inner for late in body.instructions if top in late.waits_for() for inner in late.inside())
-                yield from (_conflict(reader, writer, chain) for reader in readers if carry in reader.reads())
+            for (top, writer), chain in (
+                (writers[t], chain) for t, chain in carry.targets.items() if t in writers
+            ):
+                readers = (
+                    inner
+                    for late in body.instructions
+                    if top in late.waits_for()
+                    for inner in late.inside()
+                )
+                yield from (
+                    _conflict(reader, writer, chain)
+                    for reader in readers
+                    if carry in reader.reads()
+                )
                 yields = (
                     inner
                     for inner in (loop, *top.inside())
                     for block in inner.blocks
                     if carry in block.results and (block is body or writer in block.instructions)
                 )
-                yield from (_conflict(inner, writer, chain, f"the yield of the {inner.label}") for inner in yields)
+                yield from (
+                    _conflict(inner, writer, chain, f"the yield of the {inner.label}")
+                    for inner in yields
+                )
 
 
 def explain(
@@ -116,17 +153,37 @@ def explain(
     setup = set_up(fn, args, reuse, mode, max_steps)
     program, (found, endless) = setup.compiled.program, search(setup, max_states)
     pairs = list(program.unordered_pairs())
-    missed = (_conflict(*each) for pair in pairs for a, b in itertools.permutations(pair) for each in conflicts(a, b))
+    missed = (
+        _conflict(*each)
+        for pair in pairs
+        for a, b in itertools.permutations(pair)
+        for each in conflicts(a, b)
+    )
     clean = found == {setup.truth} and not endless
     varies = len(found) + endless > 1 or (endless and bool(pairs))
     graphs = []
     for block in program.blocks:
         number = {instruction: i for i, instruction in enumerate(block.instructions)}
         labels = tuple(f"{i.label} (line {i.node.source.line})" for i in block.instructions)
-        edges = sorted((number[early], number[late]) for late in block.instructions for early in late.after)
+        edges = sorted(
+            (number[early], number[late]) for late in block.instructions for early in late.after
+        )
         graphs.append(
-            Graph(block.title, labels, tuple(edges), tuple((number[a], number[b]) for a, b in pairs if a in number))
+            Graph(
+                block.title,
+                labels,
+                tuple(edges),
+                tuple((number[a], number[b]) for a, b in pairs if a in number),
+            )
         )
     verdict = "clean" if clean else "racy" if varies else "repeatable but wrong"
     overwritten = () if clean else tuple(dict.fromkeys(_overwritten(program)))
-    return Explanation(verdict, setup.truth, found, endless, tuple(dict.fromkeys(missed)), overwritten, tuple(graphs))
+    return Explanation(
+        verdict,
+        setup.truth,
+        found,
+        endless,
+        tuple(dict.fromkeys(missed)),
+        overwritten,
+        tuple(graphs),
+    )

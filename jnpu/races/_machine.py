@@ -31,45 +31,81 @@ class State(NamedTuple):
 class Machine:
     def __init__(self, program: Program) -> None:
         self.program = program
-        instructions = [instruction for block in program.blocks for instruction in block.instructions]
+        instructions = [
+            instruction for block in program.blocks for instruction in block.instructions
+        ]
         if len(instructions) > MAX_INSTRUCTIONS:
             raise LimitError(
                 f"The function has {len(instructions)} instructions, past the limit of {MAX_INSTRUCTIONS}."
             )
         # An instruction with blocks has a second bit, which is cleared when it has finished.
         self.steps: list[Any] = [*instructions, *program.blocks[1:]]
-        flags = [*self.steps, *(("end", instruction) for instruction in instructions if instruction.blocks)]
-        self._bit, self._words = {flag: number for number, flag in enumerate(flags)}, len(flags) // 32 + 1
-        self._owner = {block: instruction for instruction in instructions for block in instruction.blocks}
-        cells = [*program.arguments, *(cell for i in instructions for cell in i.outputs + i.private)]
+        flags = [
+            *self.steps,
+            *(("end", instruction) for instruction in instructions if instruction.blocks),
+        ]
+        self._bit, self._words = (
+            {flag: number for number, flag in enumerate(flags)},
+            len(flags) // 32 + 1,
+        )
+        self._owner = {
+            block: instruction for instruction in instructions for block in instruction.blocks
+        }
+        cells = [
+            *program.arguments,
+            *(cell for i in instructions for cell in i.outputs + i.private),
+        ]
         self._cell = {cell: number for number, cell in enumerate(cells)}
-        self._pointer = {cell: number for number, cell in enumerate(cell for cell in cells if cell.targets)}
+        self._pointer = {
+            cell: number for number, cell in enumerate(cell for cell in cells if cell.targets)
+        }
 
     def _mask(self, flags: Sequence[Any]) -> np.ndarray:
         total = sum(1 << self._bit[flag] for flag in set(flags))
-        return np.array([total >> 32 * word & 0xFFFF_FFFF for word in range(self._words)], np.uint32)
+        return np.array(
+            [total >> 32 * word & 0xFFFF_FFFF for word in range(self._words)], np.uint32
+        )
 
     def _ends(self, instructions: Any) -> list[Any]:
-        return [("end", instruction) if instruction.blocks else instruction for instruction in instructions]
+        return [
+            ("end", instruction) if instruction.blocks else instruction
+            for instruction in instructions
+        ]
 
     def _opening(self, block: Block) -> np.ndarray:
-        return self._mask([*block.instructions, *self._ends(block.instructions), *[block] * (block in self._owner)])
+        return self._mask(
+            [
+                *block.instructions,
+                *self._ends(block.instructions),
+                *[block] * (block in self._owner),
+            ]
+        )
 
     def start(self, arguments: Sequence[Array], aliasing: Any) -> State:
         values = [
             *arguments,
-            *(jnp.zeros(cell.aval.shape, cell.aval.dtype) for cell in list(self._cell)[len(arguments) :]),
+            *(
+                jnp.zeros(cell.aval.shape, cell.aval.dtype)
+                for cell in list(self._cell)[len(arguments) :]
+            ),
         ]
-        values = [lax.convert_element_type(value, cell.aval.dtype) for value, cell in zip(values, self._cell)]
+        values = [
+            lax.convert_element_type(value, cell.aval.dtype)
+            for value, cell in zip(values, self._cell)
+        ]
         pointers = [jnp.asarray(_OWN_VALUE) for _ in self._pointer]
-        return State(jnp.asarray(self._opening(self.program.main)), jnp.asarray(aliasing), values, pointers)
+        return State(
+            jnp.asarray(self._opening(self.program.main)), jnp.asarray(aliasing), values, pointers
+        )
 
     def ready(self, state: State) -> list[Array]:
         """For each step, whether it is pending while nothing that it waits for is."""
         flags = []
         for step in self.steps:
             own = self._mask([step])
-            watched = own | self._mask(self._ends(step.instructions if isinstance(step, Block) else step.after))
+            watched = own | self._mask(
+                self._ends(step.instructions if isinstance(step, Block) else step.after)
+            )
             flags.append(jnp.all(state.pending & watched == own))
         return flags
 
@@ -79,7 +115,9 @@ class Machine:
         value = state.values[self._cell[cell]]
         for target in cell.targets:
             number = self._cell[target]
-            value = lax.select(state.pointers[self._pointer[cell]] == number, state.values[number], value)
+            value = lax.select(
+                state.pointers[self._pointer[cell]] == number, state.values[number], value
+            )
         return value
 
     def results(self, state: State) -> list[Array]:
@@ -99,23 +137,35 @@ class Machine:
             write(when, aliases, [self.read(state, source) for source in sources])
             for alias, source in zip(aliases, sources):
                 if alias.targets:
-                    pointer = state.pointers[self._pointer[source]] if source.targets else _OWN_VALUE
                     pointer = (
-                        jnp.where(state.aliasing, np.int16(self._cell[source]), _OWN_VALUE) if source.kept else pointer
+                        state.pointers[self._pointer[source]] if source.targets else _OWN_VALUE
                     )
-                    pointers[self._pointer[alias]] = jnp.where(when, pointer, pointers[self._pointer[alias]])
+                    pointer = (
+                        jnp.where(state.aliasing, np.int16(self._cell[source]), _OWN_VALUE)
+                        if source.kept
+                        else pointer
+                    )
+                    pointers[self._pointer[alias]] = jnp.where(
+                        when, pointer, pointers[self._pointer[alias]]
+                    )
 
         for number, step in enumerate(self.steps):
             when, owner = chosen == number, self._owner.get(step, step)
             toggles = self._mask([step])
             if not owner.blocks:
-                write(when, owner.outputs, owner.node.bind([self.read(state, cell) for cell in owner.inputs]))
+                write(
+                    when,
+                    owner.outputs,
+                    owner.node.bind([self.read(state, cell) for cell in owner.inputs]),
+                )
             else:
                 toggles = toggles ^ self._transfer(state, owner, step, when, write, rebind)
             pending = pending ^ jnp.where(when, toggles, np.uint32(0))
         return State(pending, state.aliasing, values, pointers)
 
-    def _transfer(self, state: State, owner: Instruction, step: Any, when: Array, write: Any, rebind: Any) -> Any:
+    def _transfer(
+        self, state: State, owner: Instruction, step: Any, when: Array, write: Any, rebind: Any
+    ) -> Any:
         """Enters `owner` or leaves one of its blocks. Returns the bits that this sets or clears."""
         entering, finish, params = step is owner, self._mask([("end", owner)]), owner.node.params
         openings = [self._opening(block) for block in owner.blocks]
@@ -140,12 +190,17 @@ class Machine:
         if not entering:
             stacks = zip(owner.outputs[count:], step.results[count:])
             rows = [
-                lax.dynamic_update_index_in_dim(self.read(state, ys), self.read(state, y), place(done), 0)
+                lax.dynamic_update_index_in_dim(
+                    self.read(state, ys), self.read(state, y), place(done), 0
+                )
                 for ys, y in stacks
             ]
             write(when, owner.outputs[count:], rows)
         following = jnp.zeros_like(done) if entering else done + 1
         sequences = owner.node.loop_inputs(owner.inputs)[2]
-        slices = [lax.dynamic_index_in_dim(self.read(state, xs), place(following), keepdims=False) for xs in sequences]
+        slices = [
+            lax.dynamic_index_in_dim(self.read(state, xs), place(following), keepdims=False)
+            for xs in sequences
+        ]
         write(when, owner.private, [*slices, following])
         return jnp.where(following < length, openings[0], finish)

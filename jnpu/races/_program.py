@@ -59,7 +59,9 @@ class Instruction:
         if not self.blocks:
             return self.inputs
         if self.node.name == "scan":
-            return self.node.loop_inputs(self.inputs)[2] + self.blocks[0].results[len(self.carries) :]
+            return (
+                self.node.loop_inputs(self.inputs)[2] + self.blocks[0].results[len(self.carries) :]
+            )
         return self.inputs[:1] if self.node.name == "cond" else self.blocks[0].results
 
     def waits_for(self) -> set[Instruction]:
@@ -78,12 +80,20 @@ class Block:
     results: list[Cell] = dataclasses.field(default_factory=list)
 
 
-def conflicts(reader: Instruction, writer: Instruction) -> Iterator[tuple[Instruction, Instruction, tuple[str, ...]]]:
+def conflicts(
+    reader: Instruction, writer: Instruction
+) -> Iterator[tuple[Instruction, Instruction, tuple[str, ...]]]:
     """Where something in `reader` may read, through an alias, a buffer that something in `writer` writes."""
-    written = {cell: inner for inner in writer.inside() if not inner.blocks for cell in inner.outputs}
+    written = {
+        cell: inner for inner in writer.inside() if not inner.blocks for cell in inner.outputs
+    }
     for inner in reader.inside():
         for cell in inner.reads():
-            yield from ((inner, written[target], chain) for target, chain in cell.targets.items() if target in written)
+            yield from (
+                (inner, written[target], chain)
+                for target, chain in cell.targets.items()
+                if target in written
+            )
 
 
 class Program:
@@ -105,7 +115,9 @@ class Program:
         producers: dict[Cell, Instruction] = {}
 
         def inline(frame: Frame, arguments: Sequence[Cell]) -> list[Cell]:
-            consts = [Cell(var.aval, value) for var, value in zip(frame.jaxpr.constvars, frame.consts)]
+            consts = [
+                Cell(var.aval, value) for var, value in zip(frame.jaxpr.constvars, frame.consts)
+            ]
             return frame.evaluate(arguments, visit, consts, lambda atom: Cell(atom.aval, atom.val))
 
         def visit(node: Node, inputs: list[Cell]) -> list[Cell]:
@@ -134,11 +146,17 @@ class Program:
                 cell.kept = self.reuse == "all"
         elif node.name == "cond":
             made.blocks = [
-                self._block(f"branch {i} of {where}", frame, inputs[1:]) for i, frame in enumerate(node.frames)
+                self._block(f"branch {i} of {where}", frame, inputs[1:])
+                for i, frame in enumerate(node.frames)
             ]
             for block in made.blocks:
                 self._link(block.results, made.outputs, f"is yielded by {block.title}")
-                for cell in (cell for inner in block.instructions if not inner.blocks for cell in inner.outputs):
+                for cell in (
+                    cell
+                    for inner in block.instructions
+                    if not inner.blocks
+                    for cell in inner.outputs
+                ):
                     cell.kept |= self.reuse == "branch" and cell in block.results
         else:
             first, second, _ = node.loop_inputs(inputs)
@@ -147,11 +165,19 @@ class Program:
                 made.blocks = [self._block(f"the test of {where}", node.frames[0], first + carries)]
                 arguments = second + carries
             else:
-                slices = [Cell(var.aval) for var in node.frames[0].jaxpr.invars[len(first) + len(second) :]]
-                made.private, arguments = ([*slices, Cell(jax.core.ShapedArray((), "int32"))], first + carries + slices)
+                slices = [
+                    Cell(var.aval)
+                    for var in node.frames[0].jaxpr.invars[len(first) + len(second) :]
+                ]
+                made.private, arguments = (
+                    [*slices, Cell(jax.core.ShapedArray((), "int32"))],
+                    first + carries + slices,
+                )
             made.blocks.append(self._block(f"the body of {where}", node.frames[-1], arguments))
             self._link(made.carries, carries, f"enters {where}")
-            self._link(made.blocks[-1].results, carries, f"is carried into the next iteration of {where}")
+            self._link(
+                made.blocks[-1].results, carries, f"is carried into the next iteration of {where}"
+            )
         return made
 
     def _link(self, sources: Sequence[Cell], aliases: Sequence[Cell], step: str) -> None:
@@ -167,5 +193,9 @@ class Program:
 
     def add_edges(self, mode: str) -> None:
         pairs = [pair for block in self.blocks for pair in itertools.pairwise(block.instructions)]
-        for early, late in {"hazards": list(self.unordered_pairs()), "sequential": pairs, "trace": pairs}.get(mode, ()):
+        for early, late in {
+            "hazards": list(self.unordered_pairs()),
+            "sequential": pairs,
+            "trace": pairs,
+        }.get(mode, ()):
             late.after.add(early)

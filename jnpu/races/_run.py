@@ -56,13 +56,17 @@ class Compiled:
         def take_step(carry: tuple[State, Array]) -> tuple[State, Array]:
             state, count = carry
             ready = self.machine.ready(state)
-            ranks = list(itertools.accumulate(flag.astype(U32) for flag in ready)) or [jnp.zeros((), U32)]
+            ranks = list(itertools.accumulate(flag.astype(U32) for flag in ready)) or [
+                jnp.zeros((), U32)
+            ]
             pick = lax.mulhi(philox(tuple(key), (count, 2, 0, 0))[0], ranks[-1])
             chosen = functools.reduce(lax.add, ((rank <= pick).astype(I32) for rank in ranks))
             return self.machine.advance(state, chosen), count + 1
 
         start = self.machine.start(arguments, aliasing), jnp.zeros((), I32)
-        state, count = lax.while_loop(lambda carry: carry[0].pending.any() & (carry[1] < max_steps), take_step, start)
+        state, count = lax.while_loop(
+            lambda carry: carry[0].pending.any() & (carry[1] < max_steps), take_step, start
+        )
         return self.machine.results(state), ~state.pending.any(), count
 
     def _expand(self, state: State, chosen: Array) -> tuple[State, Array, list[Array]]:
@@ -91,24 +95,36 @@ def _outcome(leaves: Sequence[Any]) -> Outcome:
 
 def _with_array_results(fn: Callable[..., Any], *args: Any) -> Any:
     """A result that is a Python number belongs in the outcome too."""
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, int | float) else leaf, fn(*args))
+    return jax.tree.map(
+        lambda leaf: jnp.asarray(leaf) if isinstance(leaf, int | float) else leaf, fn(*args)
+    )
 
 
-def set_up(fn: Callable[..., Any], args: Sequence[Any], reuse: str, mode: str, max_steps: int | None) -> Setup:
+def set_up(
+    fn: Callable[..., Any], args: Sequence[Any], reuse: str, mode: str, max_steps: int | None
+) -> Setup:
     """Compiles `fn` and runs it once without aliases, for its true result and its length."""
     for name, value, allowed in (("reuse", reuse, _REUSES), ("mode", mode, _MODES)):
         if value not in allowed:
             raise ArgumentError(f"{name}={value!r} is not defined. Use one of {allowed}.")
-    limit = MAX_STEPS if max_steps is None else whole_number("max_steps", max_steps, least=1, most=MAX_STEPS)
+    limit = (
+        MAX_STEPS
+        if max_steps is None
+        else whole_number("max_steps", max_steps, least=1, most=MAX_STEPS)
+    )
     split_call(fn, (), {})
     call, arrays = split_call(_with_array_results, (fn, *args), {})
     arguments = [as_operand(as_jit_takes_it(x)) for x in arrays]
     if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) for x in arguments):
         raise ArgumentError("jnpu.races does not take PRNG keys. Pass the draws in.")
     compiled = _compiled(call, tuple(map(Spec.of, arguments)), reuse, mode)
-    results, finished, steps = jax.device_get(compiled.run(arguments, np.zeros((1, 2), U32), False, limit))
+    results, finished, steps = jax.device_get(
+        compiled.run(arguments, np.zeros((1, 2), U32), False, limit)
+    )
     if not finished[0]:
-        raise EndlessLoopError(f"Even without a race, the function does not end within {limit:,} steps.")
+        raise EndlessLoopError(
+            f"Even without a race, the function does not end within {limit:,} steps."
+        )
     truth = _outcome([leaf[0] for leaf in results])
     return Setup(compiled, arguments, truth, max_steps or min(MAX_STEPS, 10 * int(steps[0]) + 100))
 
@@ -126,13 +142,24 @@ def search(setup: Setup, max_states: int) -> tuple[set[Outcome], bool]:
         parts = []
         for begin in range(0, len(parents), _EXPANDED_AT_ONCE):
             rows, steps = (
-                np.resize(x[begin : begin + _EXPANDED_AT_ONCE], _EXPANDED_AT_ONCE) for x in (parents, choices)
+                np.resize(x[begin : begin + _EXPANDED_AT_ONCE], _EXPANDED_AT_ONCE)
+                for x in (parents, choices)
             )
-            parts.append(compiled.expand(jax.tree.map(lambda x, rows=rows: x[rows], states), steps.astype(I32)))
-        states, ready, results = jax.tree.map(lambda *xs: np.concatenate(xs), *jax.device_get(parts))
-        raw = np.concatenate([x.reshape(len(x), -1).view(np.uint8) for x in jax.tree.leaves(states)], 1)
+            parts.append(
+                compiled.expand(
+                    jax.tree.map(lambda x, rows=rows: x[rows], states), steps.astype(I32)
+                )
+            )
+        states, ready, results = jax.tree.map(
+            lambda *xs: np.concatenate(xs), *jax.device_get(parts)
+        )
+        raw = np.concatenate(
+            [x.reshape(len(x), -1).view(np.uint8) for x in jax.tree.leaves(states)], 1
+        )
         distinct = np.unique(raw.view(f"V{raw.shape[1]}").ravel(), return_index=True)[1]
-        found |= {_outcome([leaf[i] for leaf in results]) for i in distinct[~ready[distinct].any(1)]}
+        found |= {
+            _outcome([leaf[i] for leaf in results]) for i in distinct[~ready[distinct].any(1)]
+        }
         rows, choices = np.nonzero(ready[distinct])
         if not len(parents := distinct[rows]):
             return found, False

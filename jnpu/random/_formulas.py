@@ -22,15 +22,27 @@ def _laid_out(x: Array, like: Array) -> Array:
 
 
 def linear_uniform(
-    launch: Launch, key: Array, counter: Array, *, name: str = "stateless_random_uniform_v2", **options: Any
+    launch: Launch,
+    key: Array,
+    counter: Array,
+    *,
+    name: str = "stateless_random_uniform_v2",
+    **options: Any,
 ) -> Array:
     return draw_p(launch, key, counter, name=name, form="low bits", layout="linear", **options)
 
 
 def linear_normal(
-    launch: Launch, key: Array, counter: Array, *, name: str = "stateless_random_normal_v2", **options: Any
+    launch: Launch,
+    key: Array,
+    counter: Array,
+    *,
+    name: str = "stateless_random_normal_v2",
+    **options: Any,
 ) -> Array:
-    return draw_p(launch, key, counter, name=name, form="normal of low bits", layout="linear", **options)
+    return draw_p(
+        launch, key, counter, name=name, form="normal of low bits", layout="linear", **options
+    )
 
 
 def scale_and_shift(launch: Launch, x: Array, scale: Array, shift: Array) -> Array:
@@ -39,29 +51,69 @@ def scale_and_shift(launch: Launch, x: Array, scale: Array, shift: Array) -> Arr
     return compute(launch, "add", compute(launch, "mul", x, scale), shift)
 
 
-def normal_v3(launch: Launch, key: Array, counter: Array, mean: Array, stdev: Array, **options: Any) -> Array:
+def normal_v3(
+    launch: Launch, key: Array, counter: Array, mean: Array, stdev: Array, **options: Any
+) -> Array:
     return scale_and_shift(
-        launch, linear_normal(launch, key, counter, name="stateless_random_normal_v3", **options), stdev, mean
+        launch,
+        linear_normal(launch, key, counter, name="stateless_random_normal_v3", **options),
+        stdev,
+        mean,
     )
 
 
 def uniform_v3(
-    launch: Launch, key: Array, counter: Array, low: Array, high: Array, *, mode: int = 0, **options: Any
+    launch: Launch,
+    key: Array,
+    counter: Array,
+    low: Array,
+    high: Array,
+    *,
+    mode: int = 0,
+    **options: Any,
 ) -> Array:
     x = linear_uniform(launch, key, counter, name="stateless_random_uniform_v3", **options)
-    x, low, high = cast(launch, x, F32) if x.dtype == BF16 else x, _laid_out(low, x), _laid_out(high, x)
+    x, low, high = (
+        cast(launch, x, F32) if x.dtype == BF16 else x,
+        _laid_out(low, x),
+        _laid_out(high, x),
+    )
     if mode == 0:
-        return cast(launch, scale_and_shift(launch, x, compute(launch, "sub", high, low), low), options["dtype"])
+        return cast(
+            launch,
+            scale_and_shift(launch, x, compute(launch, "sub", high, low), low),
+            options["dtype"],
+        )
     upper = compute(launch, "mul", x, cast(launch, high, x.dtype))
-    return cast(launch, compute(launch, "sub", upper, scale_and_shift(launch, x, low, -low)), options["dtype"])
+    return cast(
+        launch,
+        compute(launch, "sub", upper, scale_and_shift(launch, x, low, -low)),
+        options["dtype"],
+    )
 
 
 def _strided(
-    launch: Launch, seed: Array, offset: Array, name: str, form: str, shape: Any, dtype: np.dtype, sm_count: int
+    launch: Launch,
+    seed: Array,
+    offset: Array,
+    name: str,
+    form: str,
+    shape: Any,
+    dtype: np.dtype,
+    sm_count: int,
 ) -> Array:
     pieces, _ = strided_pieces(math.prod(shape), dtype, whole_number("sm_count", sm_count, least=1))
     counter = join(offset, np.zeros(2, U32))
-    return draw_p(launch, seed, counter, name=name, form=form, layout=(sm_count, tuple(pieces)), shape=shape, dtype=F32)
+    return draw_p(
+        launch,
+        seed,
+        counter,
+        name=name,
+        form=form,
+        layout=(sm_count, tuple(pieces)),
+        shape=shape,
+        dtype=F32,
+    )
 
 
 def strided_uniform(
@@ -101,17 +153,35 @@ def strided_normal(
     return compute(launch, "fma", z, _laid_out(stdev, z), _laid_out(mean, z), dtype=dtype)
 
 
-def bernoulli(launch: Launch, seed: Array, offset: Array, prob: Array, *, shape: Any, dtype: np.dtype) -> Array:
+def bernoulli(
+    launch: Launch, seed: Array, offset: Array, prob: Array, *, shape: Any, dtype: np.dtype
+) -> Array:
     counter = join(offset, np.zeros(2, U32))
     u = draw_p(
-        launch, seed, counter, name="stateless_bernoulli", form="unit", layout="by block", shape=shape, dtype=F32
+        launch,
+        seed,
+        counter,
+        name="stateless_bernoulli",
+        form="unit",
+        layout="by block",
+        shape=shape,
+        dtype=F32,
     )
     return (u <= _laid_out(prob, u)).astype(dtype)
 
 
 def dropout_mask(launch: Launch, seed: Array, counter: Array, prob: Array, *, size: int) -> Array:
     name, written = "stateless_dropout_gen_mask", cdiv(size, 8)
-    u = draw_p(launch, seed, counter, name=name, form="unit", layout="linear", shape=(written, 8), dtype=F32)
+    u = draw_p(
+        launch,
+        seed,
+        counter,
+        name=name,
+        form="unit",
+        layout="linear",
+        shape=(written, 8),
+        dtype=F32,
+    )
     weights = (1 << np.arange(8, dtype=U8))[None]
     packed = jnp.where(u < _laid_out(prob, u), weights, np.uint8(0)).sum(1, dtype=U8)
     return jnp.pad(packed, (0, 16 * cdiv(size, 128) - written))

@@ -46,8 +46,12 @@ class Generator:
 
     def __init__(self, seed: Any, offset: Any = 0, *, mode: int = 1) -> None:
         if mode not in (0, 1):
-            raise ArgumentError(f"mode={mode!r} is not defined. Use 1 (PyTorch-aligned) or 0 (legacy).")
-        vars(self).update(seed_words=uint32_pair(seed, "seed"), offset_words=offset_words(offset), mode=mode)
+            raise ArgumentError(
+                f"mode={mode!r} is not defined. Use 1 (PyTorch-aligned) or 0 (legacy)."
+            )
+        vars(self).update(
+            seed_words=uint32_pair(seed, "seed"), offset_words=offset_words(offset), mode=mode
+        )
 
     def tree_flatten(self) -> tuple[tuple[Any, Any], int]:
         return (self.seed_words, self.offset_words), self.mode
@@ -67,20 +71,33 @@ class Generator:
         return as_int(self.offset_words)
 
     def __repr__(self) -> str:
-        known = all(np.shape(w) == (2,) and not isinstance(w, jax.core.Tracer) for w in self.tree_flatten()[0])
+        known = all(
+            np.shape(w) == (2,) and not isinstance(w, jax.core.Tracer)
+            for w in self.tree_flatten()[0]
+        )
         return f"Generator({f'{self.seed}, offset={self.offset}' if known else '...'}, mode={self.mode})"
 
-    def rand(self, shape: _ops.Shape, *, device: Device, dtype: Any = "float32") -> tuple[Array, Generator]:
+    def rand(
+        self, shape: _ops.Shape, *, device: Device, dtype: Any = "float32"
+    ) -> tuple[Array, Generator]:
         """`torch.rand`."""
         return self.uniform(shape, device=device, dtype=dtype)
 
-    def randn(self, shape: _ops.Shape, *, device: Device, dtype: Any = "float32") -> tuple[Array, Generator]:
+    def randn(
+        self, shape: _ops.Shape, *, device: Device, dtype: Any = "float32"
+    ) -> tuple[Array, Generator]:
         """`torch.randn`."""
         return self.normal(shape, device=device, dtype=dtype)
 
     @located()
     def uniform(
-        self, shape: _ops.Shape, low: Any = 0.0, high: Any = 1.0, *, device: Device, dtype: Any = "float32"
+        self,
+        shape: _ops.Shape,
+        low: Any = 0.0,
+        high: Any = 1.0,
+        *,
+        device: Device,
+        dtype: Any = "float32",
     ) -> tuple[Array, Generator]:
         """`Tensor.uniform_(low, high)`."""
         low, high = _ops.float32(low, "low"), _ops.float32(high, "high")
@@ -90,13 +107,24 @@ class Generator:
 
     @located()
     def normal(
-        self, shape: _ops.Shape, mean: Any = 0.0, std: Any = 1.0, *, device: Device, dtype: Any = "float32"
+        self,
+        shape: _ops.Shape,
+        mean: Any = 0.0,
+        std: Any = 1.0,
+        *,
+        device: Device,
+        dtype: Any = "float32",
     ) -> tuple[Array, Generator]:
         """`Tensor.normal_(mean, std)`, or `torch.normal` if either is a float32 array that broadcasts to `shape`."""
         shape = _ops.checked_shape(shape)
-        mean, std = _ops.float32(mean, "mean", np.size(mean)), _ops.float32(std, "std", np.size(std))
+        mean, std = (
+            _ops.float32(mean, "mean", np.size(mean)),
+            _ops.float32(std, "std", np.size(std)),
+        )
         if broadcast(mean.shape, std.shape, shape) != shape:
-            raise ArgumentError(f"mean {mean.shape} and std {std.shape} must broadcast to the shape {shape}.")
+            raise ArgumentError(
+                f"mean {mean.shape} and std {std.shape} must broadcast to the shape {shape}."
+            )
         if _known(std) and np.any(np.asarray(std) < 0):
             raise ArgumentError("std must not be negative.")
         return self._draw(_normal, mean, std, shape, device, dtype)
@@ -116,28 +144,57 @@ def _known(*values: Any) -> bool:
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
 def _draw(
-    g: Generator, first: Any, second: Any, device: Device, path: str, method: Any, shape: Any, dtype: np.dtype
+    g: Generator,
+    first: Any,
+    second: Any,
+    device: Device,
+    path: str,
+    method: Any,
+    shape: Any,
+    dtype: np.dtype,
 ) -> tuple[Array, Generator]:
     # The linear ops take the offset as the high half of their counter, undivided.
     position = g.offset_words if path == "aligned" else join(np.zeros(2, U32), g.offset_words)
-    values, drawn = method(Launch(device), path, g.seed_words, position, first, second, shape=shape, dtype=dtype)
+    values, drawn = method(
+        Launch(device), path, g.seed_words, position, first, second, shape=shape, dtype=dtype
+    )
     step = strided_pieces(drawn, dtype)[1] if path == "aligned" else _LEGACY_STEP
     return values, Generator.tree_unflatten(g.mode, (g.seed_words, advanced(g.offset_words, step)))
 
 
 def _uniform(
-    launch: Launch, path: str, seed: Array, position: Array, low: Array, high: Array, *, shape: Any, dtype: np.dtype
+    launch: Launch,
+    path: str,
+    seed: Array,
+    position: Array,
+    low: Array,
+    high: Array,
+    *,
+    shape: Any,
+    dtype: np.dtype,
 ) -> tuple[Array, int]:
     if path == "composed":
-        x = _formulas.linear_uniform(launch, seed, position, shape=shape, dtype=F16 if dtype == F16 else F32)
+        x = _formulas.linear_uniform(
+            launch, seed, position, shape=shape, dtype=F16 if dtype == F16 else F32
+        )
         span = compute(launch, "sub", high.reshape(()), low.reshape(()))
-        return cast(launch, _formulas.scale_and_shift(launch, x, span, low), dtype), math.prod(shape)
+        return cast(launch, _formulas.scale_and_shift(launch, x, span, low), dtype), math.prod(
+            shape
+        )
     op = _formulas.strided_uniform if path == "aligned" else _formulas.uniform_v3
     return op(launch, seed, position, low, high, shape=shape, dtype=dtype), math.prod(shape)
 
 
 def _normal(
-    launch: Launch, path: str, seed: Array, position: Array, mean: Any, std: Any, *, shape: Any, dtype: np.dtype
+    launch: Launch,
+    path: str,
+    seed: Array,
+    position: Array,
+    mean: Any,
+    std: Any,
+    *,
+    shape: Any,
+    dtype: np.dtype,
 ) -> tuple[Array, int]:
     def full(parameter: Array) -> Array:
         return jnp.broadcast_to(parameter, shape) if parameter.ndim else parameter
@@ -146,11 +203,16 @@ def _normal(
         z = _formulas.linear_normal(launch, seed, position, shape=shape, dtype=dtype)
         return _formulas.scale_and_shift(launch, z, full(std), full(mean)), math.prod(shape)
     if mean is None or not (mean.ndim or std.ndim):
-        return _formulas.strided_normal(launch, seed, position, mean, std, shape=shape, dtype=dtype), math.prod(shape)
+        return _formulas.strided_normal(
+            launch, seed, position, mean, std, shape=shape, dtype=dtype
+        ), math.prod(shape)
     # StatelessNormal reads one mean and one deviation; arrays are applied by separate ops.
     drawn = mean.shape if mean.ndim and std.ndim else shape
     inner = jnp.zeros((), F32), jnp.ones((), F32) if std.ndim else std
-    values = with_rank(_formulas.strided_normal(launch, seed, position, *inner, shape=drawn, dtype=dtype), len(shape))
+    values = with_rank(
+        _formulas.strided_normal(launch, seed, position, *inner, shape=drawn, dtype=dtype),
+        len(shape),
+    )
     if std.ndim:
         values = compute(launch, "mul", values, cast(launch, full(std), dtype))
     values = compute(launch, "add", values, cast(launch, jnp.broadcast_to(mean, shape), dtype))

@@ -15,13 +15,17 @@ def _words_of(values: Any, name: str) -> Any:
     """The (low, high) words of each integer in an array, along a new last axis."""
     if not hasattr(values, "dtype") or not jnp.issubdtype(values.dtype, jnp.integer):
         given = Spec.of(values) if hasattr(values, "dtype") else repr(values)
-        raise ArgumentError(f"{name} must be a 64-bit integer or a uint32 pair (low, high), not {given}.")
+        raise ArgumentError(
+            f"{name} must be a 64-bit integer or a uint32 pair (low, high), not {given}."
+        )
     if not isinstance(values, jax.core.Tracer):
         return np.asarray(values).astype("<u8")[..., None].view("<u4")
     if values.dtype.itemsize == 8:
         return lax.bitcast_convert_type(values, U32)
     signed = jnp.issubdtype(values.dtype, jnp.signedinteger)
-    return jnp.stack([values.astype(U32), (values.astype(I32) >> 31).astype(U32) * np.uint32(signed)], -1)
+    return jnp.stack(
+        [values.astype(U32), (values.astype(I32) >> 31).astype(U32) * np.uint32(signed)], -1
+    )
 
 
 def uint32_pair(value: Any, name: str = "value") -> Any:
@@ -46,7 +50,9 @@ def uint32_pair(value: Any, name: str = "value") -> Any:
 
 
 def join(*parts: Any) -> Any:
-    return (jnp if any(isinstance(part, jax.core.Tracer) for part in parts) else np).concatenate(parts)
+    return (jnp if any(isinstance(part, jax.core.Tracer) for part in parts) else np).concatenate(
+        parts
+    )
 
 
 def counter_words(counter: Any, name: str = "counter", lone: str = "low") -> Any:
@@ -63,7 +69,9 @@ def counter_words(counter: Any, name: str = "counter", lone: str = "low") -> Any
         return _words_of(counter, name).reshape(4)
     halves = counter if isinstance(counter, list | tuple) else [counter]
     if len(halves) not in (1, 2):
-        raise ArgumentError(f"{name} must be [low, high], two 64-bit integers, but it has {len(halves)}.")
+        raise ArgumentError(
+            f"{name} must be [low, high], two 64-bit integers, but it has {len(halves)}."
+        )
     pairs = [uint32_pair(half, name) for half in halves]
     if len(pairs) == 1:
         pairs.insert(lone == "low", np.zeros(2, U32))
