@@ -8,7 +8,7 @@ from . import races as races
 from . import random as random
 from ._audit.api import assert_consistent as assert_consistent
 from ._audit.api import audit as audit
-from ._audit.report import Finding as Finding
+from ._audit.finding import Finding as Finding
 from ._audit.report import Report as Report
 from ._audit.witness import Witness as Witness
 from ._chips.device import Device as Device

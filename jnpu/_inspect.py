@@ -8,32 +8,45 @@ import numpy as np
 from ._errors import ArgumentError
 from ._plan.plan import Plan
 from ._walk.trace import split_call, trace
-from .ops._primitive import Op
+from .ops._op import Call, op_p
 
 
 def plans(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Plan]:
-    """The plan of every jnpu op in `fn(*args, **kwargs)`, which may be an emulated function.
+    """The plan of every jnpu op in a call.
 
-    Nothing is computed, so arrays can be `jax.ShapeDtypeStruct`s.
+    Args:
+        fn: a function that calls `jnpu.ops`, or an emulated one.
+        args, kwargs: its arguments. Nothing is computed, so arrays can be `jax.ShapeDtypeStruct`s.
+
+    Example:
+        >>> import jax, jnpu
+        >>> emulated = jnpu.emulate(lambda x: (x * x).sum(), jnpu.Device("ascend950"))
+        >>> [plan.op for plan in jnpu.plans(emulated, jax.ShapeDtypeStruct((9,), "float32"))]
+        ['mul', 'sum']
     """
     # A NumPy scalar is bound, not traced, because an op treats it otherwise than a 0-d array.
-    bound = {i: arg for i, arg in enumerate(args) if isinstance(arg, np.generic)}
+    scalars = {i: arg for i, arg in enumerate(args) if isinstance(arg, np.generic)}
 
-    def call(*traced: Any, **kwargs: Any) -> Any:
-        return traced[0](*(bound.get(i, arg) for i, arg in enumerate(traced[1:])), **kwargs)
+    def call(fn: Callable[..., Any], /, *traced: Any, **kwargs: Any) -> Any:
+        return fn(*(scalars.get(i, arg) for i, arg in enumerate(traced)), **kwargs)
 
-    nodes = trace(*split_call(call, (fn, *args), kwargs)).frame.walk()
-    return [
-        op.plan(node.inputs, node.params)
-        for node in nodes
-        if isinstance(op := node.eqn.primitive, Op)
-    ]
+    frame = trace(*split_call(call, (fn, *args), kwargs)).frame
+    ops = [node for node in frame.walk() if node.eqn.primitive is op_p]
+    return [Call.of(node.inputs, node.params).plan() for node in ops]
 
 
 def plan(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
-    """How the chip computes `op(*args, **kwargs)`: the engine, the dtypes and the order of additions.
+    """How the chip computes one op: the engine, the dtypes and the orders of addition.
 
-    Nothing is computed, so arrays can be `jax.ShapeDtypeStruct`s.
+    Args:
+        op: a function of `jnpu.ops`.
+        args, kwargs: its arguments. Nothing is computed, so arrays can be `jax.ShapeDtypeStruct`s.
+
+    Example:
+        >>> import jax, jnpu
+        >>> x = jax.ShapeDtypeStruct((1, 40000), "float32")
+        >>> jnpu.plan(jnpu.ops.sum, x, -1, device=jnpu.Device("ascend910b", level=3)).order.span
+        16384
     """
     found = plans(op, *args, **kwargs)
     if len(found) != 1:

@@ -6,42 +6,55 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 from jax.extend import source_info_util
 
+from ._compat import first_frame
 from ._errors import Error
 
 _LIBRARIES = (
-    "jax",
-    "jaxlib",
-    "jnpu",
-    "chex",
-    "flax",
-    "equinox",
-    "optax",
-    "haiku",
-    "einops",
-    "torch",
-    "torchax",
+    *("jax", "jaxlib", "jnpu", "chex", "flax", "equinox", "optax", "haiku", "einops"),
+    *("torch", "torchax"),
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = (sysconfig.get_path("purelib") + os.sep, sysconfig.get_path("platlib") + os.sep)
 
 
+def _short_path(file: str) -> str:
+    """An installed file from its package on, and any other relative to the working directory."""
+    for folder in ("site-packages", "dist-packages"):
+        _, found, inside = file.rpartition(f"{os.sep}{folder}{os.sep}")
+        if found:
+            return inside
+    if not os.path.isabs(file):
+        return file
+    return _relative(file, os.getcwd())
+
+
+@functools.lru_cache(maxsize=1024)
+def _relative(file: str, folder: str) -> str:
+    on_one_drive = os.path.splitdrive(file)[0] == os.path.splitdrive(folder)[0]
+    return os.path.relpath(file, folder) if on_one_drive else file
+
+
 class Source(str):
-    """A line of the user's code: the string `model.py:41 (attention)`, with its parts as attributes."""
+    """A line of the user's code: the string `model.py:41 (attention)`, with its parts."""
 
     file: str
     line: int
     function: str
 
-    def __new__(cls, file: str, line: int, function: str) -> "Source":
-        source = super().__new__(
-            cls, f"{file.removeprefix(os.getcwd() + os.sep)}:{line} ({function})"
-        )
-        source.file, source.line, source.function = file, line, function
+    def __new__(cls, file: str, line: int, function: str) -> Self:
+        source = super().__new__(cls, f"{_short_path(file)}:{line} ({function})")
+        source.file = file
+        source.line = line
+        source.function = function
         return source
+
+    @property
+    def shown_file(self) -> str:
+        return self.removesuffix(f":{self.line} ({self.function})")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Source, (self.file, self.line, self.function)
@@ -51,39 +64,46 @@ UNKNOWN = Source("<unknown>", 0, "?")
 
 
 def _inside(file: str, package: str) -> bool:
-    return any(
-        file.startswith(folder + os.sep)
-        for folder in getattr(sys.modules.get(package), "__path__", ())
-    )
+    folders = getattr(sys.modules.get(package), "__path__", ())
+    return any(file.startswith(folder + os.sep) for folder in folders)
 
 
 @functools.cache
-def _is_library(file: str) -> bool:
+def _is_users(file: str) -> bool:
     # The models that ship in transformers are what its users call their model; its helpers are not.
     if _inside(file, "transformers"):
-        return not _inside(file, "transformers.models")
-    standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and not file.startswith(_INSTALLED)
-    return standard or any(_inside(file, package) for package in _LIBRARIES)
+        return _inside(file, "transformers.models")
+    if file.startswith((_STANDARD_LIBRARY, "<frozen")) and not file.startswith(_INSTALLED):
+        return False
+    return not any(_inside(file, package) for package in _LIBRARIES)
 
 
-def _cell_name(file: str) -> str | None:
+def _file_or_cell(file: str) -> str:
     """In a notebook, `In[3]` instead of the kernel's temporary file."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     named = shell and shell.compile.format_code_name(file)
-    return named[1] if named else None
+    return named[1] if named else file
 
 
 def user_line(traceback: Any) -> Source:
     """The innermost frame that belongs to no library."""
-    codes, offsets = traceback.raw_frames() if traceback else ((), ())
-    for code, offset in zip(codes, offsets):
-        if not _is_library(code.co_filename):
-            return Source(
-                _cell_name(code.co_filename) or code.co_filename,
-                traceback.code_addr2line(code, offset),
-                code.co_name,
-            )
-    return UNKNOWN
+    found = first_frame(traceback, _is_users) if traceback else None
+    if found is None:
+        return UNKNOWN
+    code, line = found
+    return Source(_file_or_cell(code.co_filename), line, code.co_name)
+
+
+def current_line() -> Source:
+    """The user's line that is being run, or whose traced equation is."""
+    return user_line(source_info_util.current().traceback)
+
+
+def with_line(error: Error, source: Source) -> Error:
+    """`error`, with the user's line at the end of its message unless it names one already."""
+    if source != UNKNOWN and "\n  at " not in str(error):
+        error.args = (f"{error}\n  at {source}",)
+    return error
 
 
 @contextlib.contextmanager
@@ -92,7 +112,5 @@ def located() -> Iterator[None]:
     try:
         yield
     except Error as error:
-        source = user_line(source_info_util.current().traceback)
-        if source != UNKNOWN and "\n  at " not in str(error):
-            error.args = (f"{error}\n  at {source}",)
+        with_line(error, current_line())
         raise

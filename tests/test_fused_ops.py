@@ -95,7 +95,7 @@ def test_where_the_rms_norm_changes_its_tree():
 
 
 def attention_reference(q, k, v, visible, plan):
-    (keys, head), vector, dtype = plan.stages, plan.device.soc.vector, q.dtype
+    (keys, head, *_), vector, dtype = plan.stages, plan.device.soc.vector, q.dtype
     k, v = (np.repeat(x.astype(F32), q.shape[0] // k.shape[0], 0) for x in (k, v))
     scores = rounded(
         np.multiply, reference.products(q.astype(F32), k.mT, head.order), q.shape[-1] ** -0.5

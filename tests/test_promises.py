@@ -86,7 +86,7 @@ def test_level_3_ignores_the_batch_size(chip, name):
     for level in (lower, 3):
         device = Device(chip, level, allow_fp16=True)
         stages = [jnpu.plan(op, batch, device).stages[0] for batch in (x[:few], x)]
-        orders = [stage.order.canonical(stage.terms) for stage in stages]
+        orders = [stage.form for stage in stages]
         share = changed(op(x[:few], device), op(x, device)[:few])
         assert (orders[0] != orders[1]) == (share > 0)
         assert (share > 0) == (level < 3 and (soc.cube_cores > 1 or name == "softmax"))

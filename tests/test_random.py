@@ -13,7 +13,7 @@ from scipy import special, stats
 import jnpu
 from jnpu import Device, random
 from jnpu._numerics.philox import philox
-from jnpu.random import Generator, _streams
+from jnpu.random import Generator, _strides
 
 A2, A5 = Device("ascend910b"), Device("ascend950")
 GROUPS = json.loads((Path(__file__).parent / "data" / "random.json").read_text())["groups"]
@@ -274,16 +274,17 @@ def test_a_short_draw_is_a_prefix_on_every_chip_and_level(boundary):
 
 
 def test_a_draw_above_2_gib_is_made_in_pieces(monkeypatch):
-    assert _streams.strided_pieces(2**29, F32) == ([(2**29, 0)], 3364)
-    assert _streams.strided_pieces(2**29 + 1, F32) == (
-        [(2**28, 3364), (2**28 + 1, 3364 + 1684)],
+    threads = 159_744
+    assert _strides.H20.pieces(2**29, F32) == ([(2**29, threads, 0)], 3364)
+    assert _strides.H20.pieces(2**29 + 1, F32) == (
+        [(2**28, threads, 3364), (2**28 + 1, threads, 3364 + 1684)],
         3364 + 2 * 1684,
     )
     halves = [
         random.stateless_uniform(size, 1, offset, device=A5)
         for size, offset in ((600, 4), (601, 8))
     ]
-    monkeypatch.setattr(_streams, "_PIECE_BYTES", 4000)
+    monkeypatch.setattr(_strides, "_PIECE_BYTES", 4000)
     assert_same_bits(random.stateless_uniform(1201, 1, 0, device=A5), np.concatenate(halves))
 
 
@@ -338,7 +339,7 @@ def test_the_generator_gives_what_was_printed_on_devices():
 
 def test_the_generator_advances_as_the_chip_does():
     def offset(n):
-        return _streams.strided_pieces(n, F32)[1]
+        return _strides.H20.pieces(n, F32)[1]
 
     assert [offset(n) for n in (0, 1, 638976, 638977, 2**20, 2**24)] == [0, 4, 4, 8, 8, 108]
     assert Generator(0, 2**32 - 4).rand(2**20, device=A5)[1].offset == 2**32 + 4

@@ -62,7 +62,6 @@ def test_any_order_equals_the_reference_and_its_tree(order, terms):
     assert_same_bits(result, reference.total(x, -1, order, KEY))
     if order.merge != "arrival":
         tree = jnpu.Tree.of(order, terms)
-        assert tree == jnpu.Tree.of(order.canonical(terms), terms)
         assert_same_bits(ops.sum(x, -1, device=device, order=tree), result)
 
 

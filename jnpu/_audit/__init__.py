@@ -1,1 +1,1 @@
-"""Finds what breaks run, position or batch consistency, by comparing plans."""
+"""Finds what makes a result depend on the run, the batch or the length, by comparing plans."""

@@ -1,253 +1,235 @@
-"""Walks a traced program, carrying the batch's lane and the findings so far to its outputs."""
+"""Walks a program, carrying the samples' layout and the blame so far to its results.
+
+Only what reaches a result is reported.
+"""
 
 import dataclasses
-import functools
-import operator
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import Var
-
-from .._dtypes import Spec
-from .._emulate.policy import Policy
-from .._routes import Placement
-from .._source import located
-from .._walk.frames import Frame, Node
-from .._walk.indices import index_parts
-from ..ops._primitive import Op
-from . import lanes
-from .judge import Scope, assumptions, judge
-from .lanes import Lane
-from .orders import Use
-from .report import Finding
-from .tracing import BatchTrace
-
-_BREAKS = {
-    lanes.POSITION: ("position", "batch"),
-    lanes.ONE_KEY: ("position", "batch"),
-    lanes.SIZE: ("batch",),
-}
+from .. import _compat
+from .._dispatch.explicit_sharding import mesh_axes
+from .follow import Follower
+from .paired import PairedProgram, PairedStep, PairedValue, Sizes
+from .tracks import Coupled, Coupling, Layout, Layouts, Track, common, union
+from .uses import Use
 
 
-class Track(NamedTuple):
-    """What is known of one value. `blame` has a bit for each finding that can affect it."""
+class Suspect(NamedTuple):
+    """A step that couples the samples, or a reduction that is still to be judged.
 
-    lane: Lane | None = None
-    blame: int = 0
+    Attributes:
+        step: the first of the `steps` that share its line and its cause.
+    """
 
-
-def _blame(tracks: Sequence[Track]) -> int:
-    return functools.reduce(operator.or_, (track.blame for track in tracks), 0)
+    cause: Coupling | Use
+    step: PairedStep
+    bit: int
+    steps: set[PairedStep]
 
 
 class Flow:
-    """Only findings that reach an output are reported: a batch index that merely picks a sample's own row is not."""
+    """One walk along the batch, or along the length."""
 
-    def __init__(self, traced: BatchTrace, policy: Policy, scope: Scope) -> None:
-        self.traced, self.policy, self.scope = traced, policy, scope
-        self.host: dict[Placement, None] = {}
-        self.assumed: dict[str, dict[str, None]] = {}
-        self._found: dict[Any, tuple[int, Finding, set[Any]]] = {}
-        self._verdicts: dict[Any, list[Finding]] = {}
-        self._inputs: dict[Node, list[Track]] = {}
-        self._rewritten: Node | None = None
-        self._readers = {
-            v: node for node in traced.frame.nodes for v in node.eqn.invars if isinstance(v, Var)
-        }
+    def __init__(self, sizes: Sizes, by_sample: bool, longest: int = 0) -> None:
+        self.sizes = sizes
+        self._follower = Follower(sizes, by_sample, self._suspect, longest)
+        self._suspects: dict[Hashable, Suspect] = {}
+        self._uses_in: dict[Hashable, list[Use]] = {}
+        self._through_references = 0
+        self.returns_the_size = False
+        """Whether the program has no step, and returns a constant that follows the size."""
 
-    def findings(self, batched: Sequence[int | None]) -> list[Finding]:
-        frame = self.traced.frame
-        consts = [self._constant(var) for var in frame.jaxpr.constvars]
-        blame = _blame(
-            self._run(
-                frame, [Track(None if axis is None else Lane(axis, 1)) for axis in batched], consts
-            )
-        )
-        reaching = [
-            dataclasses.replace(f, count=len(nodes))
-            for bit, f, nodes in self._found.values()
-            if blame & bit
+    def suspects(self, program: PairedProgram) -> list[Suspect]:
+        """Those that reach a result, given that the growing axes of the inputs hold the samples."""
+        inputs = [
+            Track(dict.fromkeys(value.growing, Layout(1, 1)), maskable=bool(value.growing))
+            for value in program.inputs
         ]
-        coupled: dict[Any, Finding] = {}
-        # A mean over the batch also divides by its size; one finding says enough about that line.
-        for finding in sorted(
-            (f for f in reaching if f.basis == "program"), key=lambda f: f.cause != lanes.MIXES
-        ):
-            coupled.setdefault(finding.source, finding)
-        return [f for f in reaching if f.basis != "program" or coupled[f.source] is f]
+        blame = union(track.final_blame for track in self._run(program, inputs))
+        blame |= self._through_references
+        return [suspect for suspect in self._suspects.values() if suspect.bit & blame]
 
-    def _constant(self, var: Any) -> Track:
-        reader = self._readers.get(var)
-        if reader is None:
-            return Track()
-        lane = lanes.default_lane(reader.inputs[reader.eqn.invars.index(var)])
-        cause = (lanes.POSITION if lane else lanes.SIZE) if var in self.traced.sized else None
-        return Track(lane, self._coupling(reader, cause))
+    def _suspect(self, step: PairedStep | None, cause: Coupling | Use) -> int:
+        if step is None:
+            self.returns_the_size = True
+            return 0
+        key = step.node.source, step.name, cause
+        if key not in self._suspects:
+            self._suspects[key] = Suspect(cause, step, 1 << len(self._suspects), set())
+        self._suspects[key].steps.add(step)
+        return self._suspects[key].bit
 
     def _run(
-        self, frame: Frame, tracks: Sequence[Track], consts: Sequence[Track] | None = None
+        self, program: PairedProgram, inputs: Sequence[Track], caller: PairedStep | None = None
     ) -> list[Track]:
-        return frame.evaluate(
-            tracks, self._visit, consts or [Track()] * len(frame.consts), lambda _: Track()
-        )
+        """The tracks of the results. A constant among them is blamed on the last step."""
+        tracks = dict(zip(program.inputs, inputs, strict=True))
 
-    def _record(self, node: Node, finding: Finding) -> int:
-        key = node.source, finding.axis, finding.op, finding.shapes, finding.cause, finding.cure
-        placed = dataclasses.replace(finding, source=node.source, scope=node.scope)
-        bit, _, nodes = self._found.setdefault(key, (1 << len(self._found), placed, set()))
-        nodes.add(self._rewritten or node)
-        return bit
+        def read(values: Iterable[PairedValue], reader: PairedStep | None) -> list[Track]:
+            for value in values:
+                if value not in tracks:
+                    tracks[value] = self._follower.constant(value, reader)
+            return [tracks[value] for value in values]
 
-    def _coupling(self, node: Node, cause: str | None) -> int:
-        axes = [
-            axis
-            for axis in _BREAKS.get(cause or "", ("batch", "position"))
-            if axis in self.scope.check
-        ]
-        if (
-            cause is None
-            or not axes
-            or (self._rewritten and not self.policy.overridden(self._rewritten))
-        ):
-            return 0
-        shapes = " ".join(str(Spec.of(aval)) for aval in node.inputs or node.outputs)
-        name = dict(node.params.get("options", ())).get("name", node.name.removeprefix("jnpu_"))
-        return self._record(
-            node, Finding(axes[0], name, node.source, shapes, cause, "program", None)
-        )
-
-    def _visit(self, node: Node, tracks: list[Track]) -> list[Track]:
-        self._inputs[node] = tracks
-        if node.frames and not self.policy.overridden(node):
-            return self._nested(node, tracks)
-        given = [track.lane for track in tracks]
-        outputs, cause = lanes.follow(node, given)
-        blame = self._inherited(node, tracks) | self._coupling(node, cause)
-        if node in self.traced.sized:
-            blame |= self._coupling(node, lanes.SIZE)
-        with located():
-            if isinstance(op := node.eqn.primitive, Op):
-                blame |= self._op(op, node, [*given, outputs[0]], cause is None)
-            elif expansion := self.policy.expand(node):
-                outer, self._rewritten = self._rewritten, self._rewritten or node
-                blame |= _blame(self._run(expansion, [Track(lane) for lane in given]))
-                self._rewritten = outer
-            elif self.policy.overridden(node):
-                self.host[
-                    Placement(
-                        node.name,
-                        tuple(str(aval.dtype) for aval in node.inputs),
-                        "host",
-                        node.source,
+        for step in program.steps:
+            operands = read(step.inputs, step)
+            results = self._nested(step, operands) if step.programs else self._step(step, operands)
+            for value, track in zip(step.outputs, results, strict=True):
+                if division := value.division:
+                    name, call = division
+                    (track,) = self._follower.with_fact(
+                        call, name, read(call.inputs, step), [track]
                     )
-                ] = None
-        return [Track(lane, blame) for lane in outputs]
+                tracks[value] = track
+            if any(map(_compat.is_reference, step.node.inputs)):
+                # What is written to a reference can come out anywhere.
+                self._through_references |= union(t.final_blame for t in (*operands, *results))
+        return read(program.outputs, program.steps[-1] if program.steps else caller)
 
-    def _inherited(self, node: Node, tracks: list[Track]) -> int:
-        column = (
-            lanes.own_sample_column(node, [track.lane for track in tracks])
-            if lanes.indexes(node)
-            else None
-        )
-        if column is None:
-            return _blame(tracks)
-        parts = index_parts(node)
-        others = (
-            [track for i, track in enumerate(self._inputs[parts]) if i != column] if parts else []
-        )
-        return _blame([tracks[0], *others, *tracks[2:]])
+    def _step(self, step: PairedStep, operands: list[Track]) -> list[Track]:
+        if step.rewrite and step.by_users_rule:
+            return self._run(step.rewrite, operands, step)
+        results, apart = self._follower.step(step, operands)
+        uses = []
+        if step.launches and step.launches[0].claims:
+            uses.append(Use.of(step, self.sizes, results[0].layouts, operands, apart))
+        if step.rewrite:
+            uses += self._uses_of_rule(step.rewrite, operands, apart)
+        if not uses:
+            return results
+        blame = union(self._suspect(step, use) for use in uses)
+        return [track._replace(blame=track.blame | blame) for track in results]
 
-    def _op(self, op: Op, node: Node, op_lanes: list[Lane | None], separate: bool) -> int:
-        params = self.policy.op_params(node)
-        follows = separate and op_lanes[-1] is not None and op.name != "jnpu_scatter"
-        key = op, tuple(params.items()), tuple(node.inputs), tuple(op_lanes), follows
-        if key not in self._verdicts:
-            use = Use(op, params, node.inputs, node.outputs[0], op_lanes)
-            reduces = bool(use.stages(self.scope.example_size))
-            self._verdicts[key] = judge(use, self.scope, follows) if reduces else []
-            for sentence in assumptions(use, self._verdicts[key], self.scope) if reduces else ():
-                self.assumed.setdefault(sentence, {})[use.name] = None
-        return functools.reduce(
-            operator.or_, (self._record(node, finding) for finding in self._verdicts[key]), 0
-        )
+    def _uses_of_rule(
+        self, rewrite: PairedProgram, operands: list[Track], apart: bool
+    ) -> list[Use]:
+        """The reductions in a built-in rule. Its own data movement couples nothing."""
+        if not rewrite.has_claims:
+            return []
+        layouts = tuple(tuple(track.layouts.items()) for track in operands)
+        key = rewrite, layouts, apart, self._follower
+        if key not in self._uses_in:
+            inner = Flow(self.sizes, self._follower.by_sample)
+            inner._follower = dataclasses.replace(self._follower, suspect=lambda step, how: 0)
+            inner._run(rewrite, [Track(track.layouts, maskable=True) for track in operands])
+            uses = [each.cause for each in inner._suspects.values() if isinstance(each.cause, Use)]
+            self._uses_in[key] = [dataclasses.replace(use, apart=apart) for use in uses]
+        return self._uses_in[key]
 
-    def _joined(self, node: Node, left: Sequence[Track], right: Sequence[Track]) -> list[Track]:
+    # Control flow
+
+    def _nested(self, step: PairedStep, operands: list[Track]) -> list[Track]:
+        enter = {
+            "cond": self._cond,
+            "while": self._while,
+            "scan": self._scan,
+            "shard_map": self._shard_map,
+        }
+        results, _ = self._follower.guarded(
+            step, operands, lambda: enter[step.name](step, operands)
+        )
+        return results
+
+    def _joined(
+        self, step: PairedStep, left: Sequence[Track], right: Sequence[Track]
+    ) -> list[Track]:
         """Values that may come from either side: two branches, or two iterations."""
         joined = []
         for a, b in zip(left, right):
-            clash = (
-                a.lane and b.lane and None not in (a.lane.inner, b.lane.inner) and a.lane != b.lane
-            )
-            lane = a.lane if a.lane and a.lane.inner else b.lane
-            joined.append(
-                Track(
-                    lane, a.blame | b.blame | self._coupling(node, lanes.MIXES if clash else None)
-                )
-            )
+            blame = a.blame | a.pending | b.blame | b.pending
+            layouts = {**b.layouts, **a.layouts}
+            if any(layouts[axis] != layout for axis, layout in b.layouts.items()):
+                blame |= self._follower.suspect(step, Coupling.MIXES)
+            joined.append(Track(layouts, blame, maskable=a.maskable or b.maskable))
         return joined
 
-    def _nested(self, node: Node, tracks: list[Track]) -> list[Track]:
-        if node.callee:
-            return self._run(node.callee, node.callee_inputs(tracks))
-        if node.name == "shard_map":
-            return self._sharded(node, tracks)
-        if node.name == "cond":
-            branches = [self._run(frame, tracks[1:]) for frame in node.frames]
-            outputs = functools.reduce(functools.partial(self._joined, node), branches)
-            return [Track(track.lane, track.blame | tracks[0].blame) for track in outputs]
-        return self._scan(node, tracks) if node.name == "scan" else self._while(node, tracks)
+    def _cond(self, step: PairedStep, operands: list[Track]) -> list[Track]:
+        index, *arguments = operands
+        results = [Track(blame=index.final_blame)] * len(step.outputs)
+        for branch in step.programs:
+            results = self._joined(step, results, self._run(branch, arguments, step))
+        return results
 
-    def _sharded(self, node: Node, tracks: list[Track]) -> list[Track]:
-        outputs = self._run(node.frames[0], tracks)
-        specs = zip(tracks, node.params["in_specs"])
-        split = any(t.lane and t.lane.axis < len(spec) and spec[t.lane.axis] for t, spec in specs)
-        talks = any(
-            ("axes" in n.params and n.name.startswith(("psum", "pm"))) or "axis_name" in n.params
-            for n in node.frames[0].walk()
-        )
-        blame = self._coupling(node, lanes.MIXES if split and talks else None)
-        return [
-            Track(lanes.default_lane(aval, t.lane and t.lane.inner), t.blame | blame)
-            for aval, t in zip(node.outputs, outputs)
-        ]
-
-    def _while(self, node: Node, tracks: list[Track]) -> list[Track]:
-        test_consts, body_consts, carries = node.loop_inputs(tracks)
+    def _while(self, step: PairedStep, operands: list[Track]) -> list[Track]:
+        test_program, body = step.programs
+        test_constants, body_constants, carries = step.node.loop_inputs(operands)
+        carries = [track.settled() for track in carries]
         while True:
-            (test,) = self._run(node.frames[0], test_consts + carries)
-            updated = [
-                Track(t.lane, t.blame | test.blame)
-                for t in self._run(node.frames[1], body_consts + carries)
-            ]
-            if (joined := self._joined(node, carries, updated)) == carries:
+            (test,) = self._run(test_program, test_constants + carries, step)
+            updated = self._joined(step, carries, self._run(body, body_constants + carries, step))
+            # Under vmap each sample has its own test, along the leading axes of every carry.
+            updated = self._joined(step, updated, [test] * len(carries))
+            if updated == carries:
                 return carries
-            carries = joined
+            carries = updated
 
-    def _scan(self, node: Node, tracks: list[Track]) -> list[Track]:
-        consts, carries, sequences = node.loop_inputs(tracks)
-        over_batch = [t.lane for t in sequences if t.lane and t.lane.axis == 0]
-        # A loop over the samples keeps them apart only if it carries nothing from one to the next.
-        if node in self.traced.sized or not isinstance(node.params["length"], int):
-            apart = not carries and len({lane.inner for lane in over_batch} - {None}) <= 1
-            blame = self._coupling(node, None if apart else lanes.MIXES)
-        else:
-            blame = 0
-        slices = [
-            Track(
-                t.lane._replace(axis=t.lane.axis - 1) if t.lane and t.lane.axis else None, t.blame
-            )
-            for t in sequences
+    def _scan(self, step: PairedStep, operands: list[Track]) -> list[Track]:
+        constants, carries, sequences = step.node.loop_inputs(operands)
+        carries = [track.settled() for track in carries]
+        layout = common(track.layouts.get(0) for track in sequences)
+        small, large = step.parameter("length")
+        if small != large:
+            # Only a loop over tokens in their order may carry something from one to the next.
+            in_order = layout in (None, Layout(1, 1)) and not step.node.params["reverse"]
+            if self._follower.by_sample or not in_order:
+                blame = self._follower.suspect(step, Coupling.MIXES)
+                carries = [track._replace(blame=track.blame | blame) for track in carries]
+        items = [
+            track.settled()._replace(layouts=_shifted(track.layouts, -1)) for track in sequences
         ]
         while True:
-            outputs = self._run(node.frames[0], consts + carries + slices)
-            if (joined := self._joined(node, carries, outputs)) == carries:
+            results = self._run(step.programs[0], constants + carries + items, step)
+            updated = self._joined(step, carries, results)
+            if updated == carries:
                 break
-            carries = joined
-        inner = next((lane.inner for lane in over_batch if lane.inner), None)
-        results = zip(node.outputs, carries + outputs[len(carries) :])
-        if any(lanes.layout(tuple(aval.shape)) is True for aval in node.outputs):
-            blame |= self._coupling(node, lanes.MIXES)
-        return [
-            Track(lanes.default_lane(aval, t.lane.inner if t.lane else inner), t.blame | blame)
-            for aval, t in results
+            carries = updated
+        stacked = {0: layout} if layout else {}
+        stacks = [
+            track.settled()._replace(layouts={**stacked, **_shifted(track.layouts, 1)})
+            for track in results[len(carries) :]
         ]
+        return carries + stacks
+
+    def _shard_map(self, step: PairedStep, operands: list[Track]) -> list[Track]:
+        """If the samples are spread over the shards, each shard has a smaller batch of its own."""
+        mesh, _, in_specs, out_specs = _compat.shard_map_arguments(step.node.eqn)
+        spread = _spread_over(step.inputs, in_specs)
+        outer = self._follower
+        if spread:
+            shards = math.prod(mesh.shape[name] for name in spread)
+            layouts = [layout for track in operands for layout in track.layouts.values()]
+            if any(layout.outer != 1 or layout.shuffle for layout in layouts):
+                raise Coupled
+            if any(size % shards for size in outer.sizes):
+                raise Coupled
+            sizes = Sizes(*(size // shards for size in outer.sizes))
+            mesh_axes = outer.mesh_axes | set(spread)
+            self._follower = dataclasses.replace(
+                outer, sizes=sizes, by_sample=True, mesh_axes=mesh_axes
+            )
+        results = self._run(step.programs[0], [track.settled() for track in operands], step)
+        self._follower = outer
+        if any(value.growing for value in step.outputs):
+            layouts = [layout for track in results for layout in track.layouts.values()]
+            if _spread_over(step.outputs, out_specs) != spread:
+                raise Coupled
+            if spread and any(layout.outer != 1 or layout.shuffle for layout in layouts):
+                raise Coupled
+        return [track.settled() for track in results]
+
+
+def _shifted(layouts: Layouts, by: int) -> Layouts:
+    return {axis + by: layout for axis, layout in layouts.items() if axis + by >= 0}
+
+
+def _spread_over(values: Sequence[PairedValue], specs: Sequence[Any]) -> tuple[str, ...]:
+    """The mesh axes over which the growing axes are cut. All must be cut alike."""
+    found = set()
+    for value, spec in zip(values, specs):
+        for axis in value.growing:
+            found.add(mesh_axes(spec[axis] if axis < len(spec) else None))
+    if len(found) > 1:
+        raise Coupled
+    return next(iter(found), ())

@@ -1,96 +1,167 @@
-"""Turns one op's disagreements into findings, each with the lowest level that cures it."""
+"""The verdict on one reduction: for each promise a pass or a finding, and the level that cures it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from .._chips.soc import weakest
-from .._dtypes import Spec
+from .._plan.promises import DEFINED_AT, Standing, standing
 from .._source import UNKNOWN
-from .orders import Disagreement, Use
-from .report import Finding
+from . import lengths, orders
+from .finding import UNPROMISED, Finding
+from .orders import Disagreement
+from .uses import Use
 from .witness import witness
 
-_DOCUMENTED_AS = {"mean": "sum", "log_softmax": "softmax"}
+_UNPROMISED_CAUSE = (
+    "The vendor does not promise this, and no public kernel shows it. jnpu's model finds no "
+    "difference, but a card may have one."
+)
 
 
-class Scope(NamedTuple):
-    """What the user asked to have checked."""
+class Trust(NamedTuple):
+    """What a pass takes on trust: a sentence about `{ops}`, and whether it is a level's definition."""
 
-    check: tuple[str, ...]
-    example_size: int
-    max_batch: int
-
-
-def _disagreement(use: Use, axis: str, scope: Scope) -> Disagreement | None:
-    if axis == "run":
-        return use.race((scope.example_size, scope.max_batch))
-    return use.position(scope.max_batch) if axis == "position" else use.batch(scope.max_batch)
+    sentence: str
+    op: str
+    by_definition: bool = False
 
 
-def _finding(use: Use, axis: str, found: Disagreement, cure: int | None) -> Finding:
-    causes = dict.fromkeys(stage.cause for stage in found.stages)
-    cause = (
-        " ".join(f"At size {n}: {text}" for n, text in zip(found.sizes, causes))
-        if len(causes) > 1
-        else next(iter(causes))
-    )
-    if cure is None and use.op.name == "jnpu_collective":
-        cause += " The device's hccl option overrides its level."
-    cut = [stage.basis for stage in found.stages if stage.order.span or not stage.uniform]
-    basis = weakest(*(cut or [stage.basis for stage in found.stages]))
-    shapes = " ".join(str(Spec.of(operand)) for operand in use.operands)
-    rows = () if found.stages[0].races else found.samples
-    shown = functools.partial(witness, use, found, axis)
-    return Finding(
-        axis,
-        use.name,
-        UNKNOWN,
-        shapes,
-        cause,
-        basis,
-        cure,
-        found.sizes,
-        rows,
-        found.switches,
-        _witness=shown,
-    )
+class Judge:
+    """Judges uses over the sizes of one dimension.
 
+    Args:
+        check: the promises that the user asked about, and that this dimension can answer.
+        sizes: the batch sizes, or the lengths.
+        symbol: what stands for the size in shapes.
+    """
 
-def judge(use: Use, scope: Scope, follows_samples: bool) -> list[Finding]:
-    """An op that races breaks every promise; what else it breaks is judged at the level that stops the race."""
-    findings = []
-    for axis in ("run", *(axis for axis in scope.check if axis != "run" and follows_samples)):
-        if found := _disagreement(use, axis, scope):
+    def __init__(self, check: tuple[str, ...], sizes: range, symbol: str) -> None:
+        self.check = check
+        self.sizes = sizes
+        self.symbol = symbol
+        self._modelled: Callable[[Use, str], Disagreement | None] = functools.cache(self._search)
+
+    def _search(self, use: Use, axis: str) -> Disagreement | None:
+        if axis == "run":
+            return orders.race(use, self.sizes)
+        if use.op is None or not use.op.orders_its_outputs:
+            return None
+        if axis == "position":
+            return orders.position(use, self.sizes)
+        if axis == "length":
+            return lengths.length(use, self.sizes)
+        # Each of these two includes the promise before it, unless that is reported by itself.
+        if axis == "batch":
+            found, included = orders.batch(use, self.sizes), "position"
+        else:
+            found, included = lengths.padding(use, self.sizes), "length"
+        return found if found or included in self.check else self._modelled(use, included)
+
+    def _promise(self, use: Use, axis: str) -> str | None:
+        """Which of the vendor's three promises answers for an axis. None covers a summed axis."""
+        if axis not in ("length", "padding"):
+            return axis
+        if axis == "padding" and "length" in self.check:
+            return None
+        return "batch" if use.keeps_a_growing_axis else None
+
+    def _standing(self, use: Use, axis: str) -> Standing:
+        promise = self._promise(use, axis)
+        if promise is None:
+            return Standing.SHOWN
+        claims = (use.claim(size) for size in (self.sizes[0], self.sizes[-1]))
+        return max(standing(claim, promise, use.device) for claim in claims)
+
+    def _passes(self, use: Use, axis: str) -> bool:
+        return self._standing(use, axis) != Standing.UNPROMISED and not self._modelled(use, axis)
+
+    def _axes(self, use: Use) -> list[str]:
+        """A race breaks every promise, so runs are always compared."""
+        grows = any(array.axes for array in (*use.operands, use.output))
+        others = [axis for axis in self.check if axis != "run" and use.apart and grows]
+        return ["run", *others]
+
+    def findings(self, use: Use) -> Iterator[Finding]:
+        """What else an op that races breaks is judged at the level that stops the race."""
+        for axis in self._axes(use):
+            found = self._modelled(use, axis)
+            unpromised = self._standing(use, axis) == Standing.UNPROMISED and axis in self.check
+            if not found and not unpromised:
+                continue
             higher = range(use.device.level + 1, use.device.soc.max_level + 1)
             cure = next(
-                (level for level in higher if not _disagreement(use.at_level(level), axis, scope)),
-                None,
+                (level for level in higher if self._passes(use.at_level(level), axis)), None
             )
-            findings.append(
-                _finding(use, axis if axis in scope.check else scope.check[0], found, cure)
-            )
-            if axis == "run":
+            yield self._finding(use, axis if axis in self.check else self.check[0], found, cure)
+            if axis == "run" and found:
                 if cure is None:
-                    break
+                    return
                 use = use.at_level(cure)
-    return findings
 
-
-def assumptions(use: Use, findings: Sequence[Finding], scope: Scope) -> list[str]:
-    """Sentences about `{ops}`, for what this op's verdict takes on trust."""
-    soc, stages = use.device.soc, use.stages(scope.example_size)
-    sentences = []
-    if any(stage.basis == "assumed" for stage in stages):
-        sentences.append(f"On {soc}, the order of additions of {{ops}} is assumed, not published.")
-    # The 950 slices a float32 K unless an operand fits on the chip, which no level is known to change.
-    sliced = use.name == "matmul" and any(
-        stage.order.span for stage in use.at_level(soc.max_level).stages(1)
-    )
-    documented = _DOCUMENTED_AS.get(use.name, use.name) in soc.level3_documented and not sliced
-    relies = use.device.level == 3 or any(finding.cure == 3 for finding in findings)
-    if relies and "batch" in scope.check and not documented:
-        sentences.append(
-            f"No public kernel shows that level 3 keeps its promise for {{ops}} on {soc}; jnpu assumes so."
+    def _finding(
+        self, use: Use, axis: str, found: Disagreement | None, cure: int | None
+    ) -> Finding:
+        shapes = " ".join(operand.text(use.sizes, self.symbol) for operand in use.operands)
+        own_device = str(use.device) if use.own_device else ""
+        if found is None:
+            return Finding(
+                axis,
+                use.name,
+                UNKNOWN,
+                shapes,
+                _UNPROMISED_CAUSE,
+                UNPROMISED,
+                cure,
+                own_device=own_device,
+            )
+        left, right = found.sides
+        # If the order is cut on one side only, that is the cause; the other side is the usual way.
+        stages = [side.stage for side in found.sides if not side.stage.is_plain]
+        stages = stages or [left.stage, right.stage]
+        cause = " ".join(dict.fromkeys(stage.cause for stage in stages))
+        if right.padding:
+            cause = "Masked tokens in front move the others into other steps and lanes of the sum."
+        if cure is None and use.op and use.op.across_ranks and use.device.hccl:
+            cause += " The device's hccl option overrides its level."
+        return Finding(
+            axis,
+            use.name,
+            UNKNOWN,
+            shapes,
+            cause,
+            weakest(*(stage.basis for stage in stages)),
+            cure,
+            sizes=(left.size, right.size),
+            rows=() if left.stage.races else (left.sample, right.sample),
+            switches=found.switches,
+            own_device=own_device,
+            _witness=functools.partial(witness, use, found),
         )
-    return sentences
+
+    def trust(self, use: Use) -> Iterator[Trust]:
+        """What the promises that `use` keeps rest on, other than a public kernel or statement."""
+        soc = use.device.soc
+        stages = use.stages(use.specs(self.sizes[-1])) if use.op else ()
+        if any(stage.basis == "assumed" for stage in stages):
+            yield Trust(f"On {soc}, the order of additions of {{ops}} is assumed.", use.name)
+        for axis in self._axes(use):
+            if axis not in self.check or not self._passes(use, axis):
+                continue
+            found = self._standing(use, axis)
+            if found == Standing.DEFINED:
+                level = DEFINED_AT[self._promise(use, axis) or axis]
+                sentence = (
+                    f"No public kernel shows that level {level} keeps its promise for {{ops}}"
+                )
+                yield Trust(f"{sentence} on {soc}; jnpu assumes so.", use.name, by_definition=True)
+            elif found == Standing.BORROWED:
+                yield Trust(
+                    f"What {soc} promises for {{ops}} is inferred from other chips.", use.name
+                )
+            if axis in ("length", "padding") and use.op and use.summed:
+                yield Trust(
+                    "Along the length, your mask is taken to make the extra terms of {ops} zero. "
+                    "That zeros change no bits holds in jnpu's model; no vendor promises it.",
+                    use.name,
+                )

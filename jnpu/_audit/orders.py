@@ -1,162 +1,179 @@
-"""Compares one sample's order of additions across rows and batch sizes, for one op."""
+"""Compares a sample's order of additions between runs, places and batch sizes."""
 
 import functools
-import math
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from .._axes import Label
 from .._dtypes import Spec
+from .._order.form import Form, head, lower
 from .._order.order import Order
 from .._plan.plan import Stage
-from ..ops._primitive import Op
-from .lanes import Lane
-from .tracing import shape_at
+from .uses import Use
 
 _LISTED_SWITCHES = 16
 
 
-class Disagreement(NamedTuple):
-    """Sample `samples[0]` of a batch of `sizes[0]` is computed otherwise than `samples[1]` of `sizes[1]`."""
+class Side(NamedTuple):
+    """One sample in one call of an op.
 
-    sizes: tuple[int, int]
-    samples: tuple[int, int]
-    stages: tuple[Stage, Stage]
+    Attributes:
+        specs: the operands, and then the output.
+        sample: its number `along` one growing axis. Along any other, it is the first.
+        padding: how many masked terms stand before its own.
+    """
+
+    size: int
+    specs: Sequence[Spec]
+    stage: Stage
+    sample: int = 0
+    along: Label = None
+    padding: int = 0
+
+
+class Disagreement(NamedTuple):
+    """One output is added in two `orders`, or in the order of arrival, on the two `sides`."""
+
+    sides: tuple[Side, Side]
     orders: tuple[Order, Order]
     switches: tuple[int, ...] = ()
 
 
-class Use:
-    """One op whose shapes are written in terms of the batch size."""
+def first_samples(use: Use, size: int, specs: Sequence[Spec] | None = None) -> list[Side]:
+    """The first sample at one size, in each of the op's stages."""
+    specs = use.specs(size) if specs is None else specs
+    return [Side(size, specs, stage) for stage in use.stages(specs)]
 
-    def __init__(
-        self,
-        op: Op,
-        params: dict[str, Any],
-        inputs: Sequence[Any],
-        output: Any,
-        lanes: Sequence[Lane | None],
-    ) -> None:
-        self.op, self.params, self.inputs, self.output, self.lanes = (
-            op,
-            params,
-            list(inputs),
-            output,
-            list(lanes),
-        )
-        launch, self.operands, self.options = op.unpack(inputs, params)
-        self.device, self.lane = launch.device, lanes[-1]
-        self.name: str = self.options.get("name", op.name.removeprefix("jnpu_"))
-        self._lines = [
-            (shape_at(x.shape, 1), shape_at(x.shape, 2), x.dtype) for x in (*self.operands, output)
-        ]
-        self._numbers: dict[Order, int] = {}
 
-    def at_level(self, level: int) -> "Use":
-        return Use(
-            self.op,
-            self.params | {"device": self.device.at_level(level)},
-            self.inputs,
-            self.output,
-            self.lanes,
-        )
+@functools.lru_cache(maxsize=256)
+def _edges(size: int, step: int, most: int) -> np.ndarray:
+    """The first and last index of each tile along an axis.
 
-    def specs(self, batch: int) -> list[Spec]:
-        """The operands' specs, followed by the output's."""
-        return [
-            Spec(tuple(m + (n - m) * (batch - 1) for m, n in zip(one, two)), dtype)
-            for one, two, dtype in self._lines
-        ]
+    Orders repeat after one tile for each core, apart from the last tiles, so `most` are enough.
+    """
+    starts = np.arange(0, size, step)[:most]
+    ends = np.minimum(starts + step, size) - 1
+    return np.unique([*starts, *ends, size - 1])
 
-    def stages(self, batch: int) -> tuple[Stage, ...]:
-        return self.op.stages(self.device, *self.specs(batch)[:-1], **self.options)
 
-    def race(self, sizes: Sequence[int]) -> Disagreement | None:
-        racing = ((size, stage) for size in sizes for stage in self.stages(size) if stage.races)
-        return next(
-            (Disagreement((n, n), (0, 0), (s, s), (s.order, s.order)) for n, s in racing), None
-        )
+def _choices(use: Use, side: Side) -> np.ndarray:
+    """Which of the stage's orders the sample's outputs take, at the edges of the tiles."""
+    if side.stage.uniform:
+        return np.zeros(1, int)
+    soc = use.device.soc
+    shape = side.specs[-1].shape
+    steps = [*[1] * len(shape), *soc.matmul.tile][-len(shape) :]
+    flat = np.zeros(1, np.int64)
+    for size, step, label in zip(shape, steps, use.axes.outputs[0]):
+        if label in use.growing:
+            # Item `i` of run `o` of sample `s` has the index `(o * samples + s) * inner + i`.
+            outer, inner = map(int, use.layout(label)[:2])
+            sample = side.sample if label == side.along else 0
+            runs = _edges(outer, 1, soc.cube_cores) * (size // outer) + sample * inner
+            indices = np.add.outer(runs, _edges(inner, step, soc.cube_cores)).ravel()
+        else:
+            indices = _edges(size, step, soc.cube_cores)
+        flat = np.add.outer(flat * size, np.minimum(indices, size - 1)).ravel()
+    return side.stage.choice(*np.unravel_index(flat, side.stage.grid))
 
-    @functools.cached_property
-    def _probes(self) -> tuple[np.ndarray, np.ndarray, int]:
-        """A sample's outputs at both ends of each tile: flat index `(outer * batch + sample) * stride + within`.
 
-        Orders repeat after one tile per core, apart from the last tiles, so that many are enough.
-        """
-        assert self.lane
-        shape, soc = self._lines[-1][0], self.device.soc
-        steps = [*[1] * len(shape), *soc.matmul.tile][-len(shape) :]
-        axis, inner = self.lane.axis, self.lane.inner or shape[self.lane.axis]
-
-        def flat(sizes: Sequence[int], steps: Sequence[int]) -> np.ndarray:
-            index = np.zeros(1, np.int64)
-            for size, step in zip(sizes, steps):
-                starts = np.arange(0, size, step)[: soc.cube_cores]
-                ends = np.unique([*starts, *np.minimum(starts + step, size) - 1, size - 1])
-                index = np.add.outer(index * size, ends).ravel()
-            return index
-
-        within = (inner, *shape[axis + 1 :])
-        return (
-            flat((*shape[:axis], shape[axis] // inner), [*steps[:axis], 1]),
-            flat(within, steps[axis:]),
-            math.prod(within),
-        )
-
-    def _orders(self, stage: Stage, batch: int, sample: int) -> np.ndarray:
-        """A number for the canonical order of each probe; one number stands for all."""
-        numbers = np.array(
-            [
-                self._numbers.setdefault(o.canonical(stage.terms), len(self._numbers))
-                for o in stage.orders
-            ]
-        )
-        if stage.uniform:
-            return numbers
-        outer, within, stride = self._probes
-        index = np.add.outer((outer * batch + sample) * stride, within).ravel()
-        return numbers[stage.choice(*np.unravel_index(index, stage.grid))]
-
-    def _differing(self, left: np.ndarray, right: np.ndarray) -> tuple[Order, Order] | None:
-        if (left == right).all():
-            return None
-        left, right = np.broadcast_arrays(left, right)
-        first, orders = np.argmax(left != right), list(self._numbers)
-        return orders[left[first]], orders[right[first]]
-
-    def position(self, max_batch: int) -> Disagreement | None:
-        """The smallest batch whose last sample is computed otherwise than its first."""
-        for batch in range(2, max_batch + 1):
-            for stage in self.stages(batch):
-                if not stage.uniform and (
-                    orders := self._differing(
-                        *(self._orders(stage, batch, s) for s in (0, batch - 1))
-                    )
-                ):
-                    return Disagreement((batch, batch), (0, batch - 1), (stage, stage), orders)
+def compare(use: Use, left: Side, right: Side) -> Disagreement | None:
+    """`right` may have more terms than `left`, which then count as zeros."""
+    if 0 in left.specs[-1].shape or not left.stage.terms:
         return None
+    if left.stage.uniform and right.stage.uniform:
+        pairs = [(left.stage.order, right.stage.order)]
+    else:
+        # One number for each pair of choices, so that each distinct pair is lowered only once.
+        count = len(right.stage.orders)
+        codes = np.unique(_choices(use, left) * count + _choices(use, right))
+        pairs = [
+            (left.stage.orders[code // count], right.stage.orders[code % count]) for code in codes
+        ]
+    for orders in pairs:
+        if not _same(orders, left.stage.terms, right.stage.terms):
+            return Disagreement((left, right), orders)
+    return None
 
-    def _switches(self, max_batch: int) -> Iterator[Disagreement]:
-        before = self.stages(1)
-        for batch in range(2, max_batch + 1):
-            now = self.stages(batch)
-            for old, new in zip(before, now):
-                alike = (old.orders, old.tile, old.tail, new.tail) == (new.orders, new.tile, 0, 0)
-                if alike and (new.uniform or not self._probes[0].any()):
-                    continue  # The first sample keeps its tiles.
-                if orders := self._differing(
-                    self._orders(old, batch - 1, 0), self._orders(new, batch, 0)
-                ):
-                    yield Disagreement((batch - 1, batch), (0, 0), (old, new), orders)
-                    break
-            before = now
 
-    def batch(self, max_batch: int) -> Disagreement | None:
-        """The first batch size at which the first sample's order changes, with the later ones listed."""
-        found = [switch for switch, _ in zip(self._switches(max_batch), range(_LISTED_SWITCHES))]
-        return (
-            found[0]._replace(switches=tuple(switch.sizes[1] for switch in found))
-            if found
-            else None
-        )
+def _same(orders: tuple[Order, Order], live: int, terms: int) -> bool:
+    left, right = orders
+    if left == right and (live == terms or left.ignores_trailing_zeros):
+        return True
+    longer: Form = lower(right, terms)
+    return lower(left, min(live, terms)) == head(longer, live)
+
+
+def race(use: Use, sizes: range) -> Disagreement | None:
+    if use.op is None:
+        return None
+    # More terms only add to a race, unless the op says otherwise.
+    everywhere = use.op.races_at_some_sizes(use.device, use.specs(sizes[-1])[:-1])
+    for size in sizes if everywhere else (use.sizes.small, sizes[-1]):
+        for side in first_samples(use, min(size, sizes[-1])):
+            if side.stage.races:
+                return Disagreement((side, side), (side.stage.order, side.stage.order))
+    return None
+
+
+def between_places(use: Use, first: Side) -> Disagreement | None:
+    """Compares the first sample with the last, along each growing axis that is kept."""
+    if first.stage.uniform:
+        return None
+    for size, label in zip(first.specs[-1].shape, use.axes.outputs[0]):
+        if label in use.growing:
+            layout = use.layout(label)
+            last = size // int(layout.outer * layout.inner) - 1
+            if last > 0 and (
+                found := compare(use, first, first._replace(sample=last, along=label))
+            ):
+                return found
+    return None
+
+
+def position(use: Use, sizes: range) -> Disagreement | None:
+    """The smallest batch whose last sample is computed otherwise than its first.
+
+    Every place is the last at some size, so none is left out.
+    """
+    if use.constant_stages is not None:
+        return None
+    sides = (side for size in sizes for side in first_samples(use, size))
+    return next(filter(None, (between_places(use, side) for side in sides)), None)
+
+
+def _keeps_its_tiles(use: Use, before: Stage, after: Stage) -> bool:
+    """Whether the first sample plainly takes the same orders, which saves looking at each tile."""
+    if before.tail or after.tail or (before.orders, before.tile) != (after.orders, after.tile):
+        return False
+    (axis,) = use.output.axes
+    label = use.axes.outputs[0][axis]
+    comes_first = use.layout(label).outer == 1 and set(use.output.small[:axis]) <= {1}
+    return after.uniform or (comes_first and axis < len(use.output.small) - 1)
+
+
+def _switches(use: Use, sizes: range) -> Iterator[Disagreement]:
+    calls = (first_samples(use, size) for size in sizes)
+    for earlier, later in itertools.pairwise(calls):
+        for before, after in zip(earlier, later):
+            if _keeps_its_tiles(use, before.stage, after.stage):
+                continue
+            if found := compare(use, before, after):
+                yield found
+                break
+
+
+def batch(use: Use, sizes: range) -> Disagreement | None:
+    """The first batch size at which the first sample's order changes, with the later ones listed.
+
+    Any other sample changes only if this one does, or if `position` finds something.
+    """
+    if use.constant_stages is not None:
+        return None
+    found = list(itertools.islice(_switches(use, sizes), _LISTED_SWITCHES))
+    if not found:
+        return None
+    return found[0]._replace(switches=tuple(switch.sides[1].size for switch in found))

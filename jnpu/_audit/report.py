@@ -1,89 +1,39 @@
-"""An audit's findings, as text, HTML and JSON."""
-
-from __future__ import annotations
+"""An audit's report, and the JSON in which it is stored."""
 
 import dataclasses
-import html
 import json
-import textwrap
-from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 from .._errors import ArgumentError
 from .._routes import Placement
 from .._source import Source
-from .witness import Witness
+from . import render
+from .finding import Finding
 
-FORMAT = 1
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Finding:
-    """One op that breaks one promise.
-
-    Attributes:
-        axis: "run", "position" or "batch".
-        shapes: of the op's operands, with `b` for the batch size.
-        sizes, rows: sample `rows[0]` of a batch of `sizes[0]` disagrees with `rows[1]` of `sizes[1]`.
-        switches: the first 16 batch sizes at which a sample's order changes.
-        cure: the lowest level that removes the finding, or None if no level does.
-        scope: the `jax.named_scope` path of its first use, which `levels=` accepts.
-        count: how many nodes of the program share this line, op and shapes.
-    """
-
-    axis: str
-    op: str
-    source: Source
-    shapes: str
-    cause: str
-    basis: str
-    cure: int | None
-    sizes: tuple[int, ...] = ()
-    rows: tuple[int, ...] = ()
-    switches: tuple[int, ...] = ()
-    scope: str = ""
-    count: int = 1
-    _witness: Callable[[], Witness] | None = dataclasses.field(default=None, compare=False)
-
-    def witness(self) -> Witness:
-        """Runs this one op, on cancelling terms or duplicate indices, and returns the bits that differ."""
-        if self._witness is None:
-            raise ArgumentError(
-                "Only a finding about an order has a witness, and only in the report that audit returned."
-            )
-        return self._witness()
-
-    def _headline(self) -> str:
-        where = ""
-        if self.axis == "position" and self.rows:
-            where = f" differs between rows {self.rows[0]} and {self.rows[1]} of a batch of {self.sizes[0]}"
-        elif self.sizes and self.sizes[0] != self.sizes[1]:
-            later = ", ".join(map(str, self.switches[1:6])) + ", ..." * (len(self.switches) > 6)
-            where = (
-                f" changes from size {self.sizes[0]} to size {self.sizes[1]}"
-                + f" (and at {later})" * bool(later)
-            )
-        return f"{self.axis}: {self.op} {self.shapes}{where}" + f", {self.count} times" * (
-            self.count > 1
-        )
-
-    def _verdict(self) -> str:
-        cure = "No level cures it." if self.cure is None else f"Level {self.cure} cures it."
-        return f"{cure} (basis: {self.basis}{self.scope and '; scope: '}{self.scope})"
-
-    def __repr__(self) -> str:
-        return f"{self._headline()} at {self.source}. {self.cause} {self._verdict()}"
+FORMAT = 2
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """What `jnpu.audit` found, and what it did not check.
+    """What `jnpu.audit` found, what its passes rest on, and what it did not examine.
 
     Attributes:
-        checked: the promises that were examined, for batch sizes up to `max_batch`.
+        function, device: what was audited, and where.
+        checked: the promises that were examined, up to `max_batch` and `max_length`.
+        findings: those that are only unpromised come last.
         fallbacks: ops that run on the AI CPU.
         host: ops that were left to the host, and so were not checked.
-        assumptions: promises that hold in jnpu's model by an assumed rule.
+        assumptions: what the passes take on trust.
+        notes: how the function was examined, and the lines of its collective sums.
+        by_definition: the ops that pass, now or at `cure`, only because the level is defined so.
+        unexamined: what can still change the bits.
+
+    Example:
+        >>> import jax, jnpu
+        >>> x = jax.ShapeDtypeStruct((4, 40000), "float32")
+        >>> report = jnpu.audit(lambda x: x.sum(1), x, device=jnpu.Device("910b", 2))
+        >>> report.ok, report.cure, jnpu.Report.from_json(report.to_json()) == report
+        (False, 3, True)
     """
 
     function: str
@@ -95,6 +45,9 @@ class Report:
     host: tuple[Placement, ...]
     assumptions: tuple[str, ...]
     notes: tuple[str, ...]
+    max_length: int | None = None
+    by_definition: tuple[str, ...] = ()
+    unexamined: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -103,125 +56,75 @@ class Report:
 
     @property
     def cure(self) -> int | None:
-        """The lowest level that cures every finding; None if there are none, or if one has no cure."""
-        cures = [finding.cure for finding in self.findings]
-        return None if not cures or None in cures else max(cure or 0 for cure in cures)
+        """The lowest level that cures every finding; None if there are none, or one has no cure."""
+        cures = [finding.cure for finding in self.findings if finding.cure is not None]
+        return max(cures) if cures and len(cures) == len(self.findings) else None
 
     def by_line(self) -> dict[Source, list[Finding]]:
+        """The findings, by your line."""
         lines: dict[Source, list[Finding]] = {}
         for finding in self.findings:
             lines.setdefault(finding.source, []).append(finding)
         return lines
 
-    def _summary(self) -> str:
-        sizes = f"batch sizes 1 to {self.max_batch}" if self.max_batch else "the given shapes"
-        count, lines = len(self.findings), len(self.by_line())
-        found = (
-            f"{count} finding{'s' * (count > 1)} on {lines} line{'s' * (lines > 1)}"
-            if count
-            else "no findings"
-        )
-        cure = (
-            ""
-            if self.ok
-            else " No level cures them all."
-            if self.cure is None
-            else f" Level {self.cure} cures all."
-        )
-        return f"{self.function} on {self.device}: {found}.{cure} Checked: {', '.join(self.checked)}, for {sizes}."
-
-    def _appendices(self) -> Iterator[tuple[str, list[str]]]:
-        titles = "On the AI CPU", "Left to the host, and not checked", "Assumed", "Notes"
-        for title, entries in zip(
-            titles, (self.fallbacks, self.host, self.assumptions, self.notes)
-        ):
-            if entries:
-                yield title, [str(entry) for entry in entries]
-
     def __repr__(self) -> str:
-        def wrapped(text: str, indent: int) -> str:
-            return textwrap.fill(
-                text,
-                110,
-                initial_indent=" " * indent,
-                subsequent_indent=" " * (indent + 2),
-                break_long_words=False,
-                break_on_hyphens=False,
-            )
-
-        lines = [wrapped(self._summary(), 0)]
-        for source, findings in self.by_line().items():
-            lines += ["", source]
-            for finding in findings:
-                lines += [
-                    wrapped(finding._headline(), 2),
-                    wrapped(finding.cause, 4),
-                    wrapped(finding._verdict(), 4),
-                ]
-        for title, entries in self._appendices():
-            lines += ["", f"{title}:", *(wrapped(entry, 2) for entry in entries)]
-        return "\n".join(lines)
+        return render.as_text(self)
 
     def to_html(self) -> str:
-        def tag(name: str, text: str) -> str:
-            return f'<{name} style="text-align: left">{html.escape(text)}</{name}>'
-
-        def row(name: str, *cells: str) -> str:
-            return f"<tr>{''.join(tag(name, cell) for cell in cells)}</tr>"
-
-        parts = [tag("p", self._summary())]
-        if self.findings:
-            grouped = (finding for findings in self.by_line().values() for finding in findings)
-            rows = (row("td", f.source, f._headline(), f.cause, f._verdict()) for f in grouped)
-            parts.append(
-                f"<table>{row('th', 'Line', 'What differs', 'Why', 'Cure')}{''.join(rows)}</table>"
-            )
-        for title, entries in self._appendices():
-            parts.append(
-                f"{tag('b', title)}<ul>{''.join(tag('li', entry) for entry in entries)}</ul>"
-            )
-        return "\n".join(parts)
+        """The report as a fragment of HTML, which is how a notebook shows it."""
+        return render.as_html(self)
 
     _repr_html_ = to_html
 
     def to_json(self) -> str:
-        def record(fields: dict[str, Any]) -> dict[str, Any]:
-            public = {name: value for name, value in fields.items() if not name.startswith("_")}
-            return public | {"source": vars(fields["source"])}
-
+        """The report as JSON, whose keys are the attributes' names. Witnesses are not stored."""
         records = {
-            name: [record(entry._asdict()) for entry in getattr(self, name)]
-            for name in ("fallbacks", "host")
+            "findings": [_record(vars(finding)) for finding in self.findings],
+            "fallbacks": [_record(entry._asdict()) for entry in self.fallbacks],
+            "host": [_record(entry._asdict()) for entry in self.host],
         }
-        records["findings"] = [record(vars(finding)) for finding in self.findings]
         return json.dumps({"format": FORMAT, "ok": self.ok} | vars(self) | records, indent=2)
 
     @classmethod
-    def from_json(cls, text: str | bytes) -> Report:
-        """Reads what `to_json` wrote. Witnesses are not stored."""
+    def from_json(cls, text: str | bytes) -> Self:
+        """Reads what `to_json` wrote, in this release or an earlier one.
 
-        def fields(record: dict[str, Any]) -> dict[str, Any]:
-            converted = {
-                name: tuple(value) if isinstance(value, list) else value
-                for name, value in record.items()
-            }
-            return converted | (
-                {"source": Source(**record["source"])} if "source" in record else {}
-            )
-
+        Args:
+            text: the JSON.
+        """
         try:
             stored = json.loads(text)
-            version, _ = stored.pop("format"), stored.pop("ok")
-            if version == FORMAT:
-                for name, kind in (
-                    ("findings", Finding),
-                    ("fallbacks", Placement),
-                    ("host", Placement),
-                ):
-                    stored[name] = [kind(**fields(record)) for record in stored[name]]
-                return cls(**fields(stored))
+            version = stored.pop("format")
+            if version in (1, FORMAT):
+                return cls._from_record(stored, version)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ArgumentError(f"This is not a jnpu report: {error!r}") from None
         raise ArgumentError(
-            f"The report has format {version!r}, but this release reads format {FORMAT}."
+            f"The report has format {version!r}, but this release reads formats 1 and {FORMAT}."
         )
+
+    @classmethod
+    def _from_record(cls, stored: dict[str, Any], version: int) -> Self:
+        del stored["ok"]  # It follows from the findings.
+        if version == 1:
+            stored["unexamined"] = [
+                "what the vendor promises",
+                *render.unexamined(stored["checked"]),
+            ]
+        for name, kind in (("findings", Finding), ("fallbacks", Placement), ("host", Placement)):
+            stored[name] = [kind(**_fields(record)) for record in stored[name]]
+        return cls(**_fields(stored))
+
+
+def _record(fields: dict[str, Any]) -> dict[str, Any]:
+    public = {name: value for name, value in fields.items() if not name.startswith("_")}
+    return public | {"source": vars(fields["source"])}
+
+
+def _fields(record: dict[str, Any]) -> dict[str, Any]:
+    fields = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in record.items()
+    }
+    if "source" in record:
+        fields["source"] = Source(**record["source"])
+    return fields

@@ -1,34 +1,39 @@
-"""Traces a function so that every node's shapes are written in terms of the batch size."""
+"""Traces a function at several batch sizes, or lengths, to learn what grows."""
 
-import functools
-import itertools
+import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
-import numpy as np
-from jax.extend.core import Literal
-
-from .._compat import size_at
-from .._emulate.exact import has_floats
-from .._emulate.rules import RULES
-from .._errors import ArgumentError, Error
+from .._compat import without_dead_code
+from .._dispatch.dispatch import Dispatched, dispatch, outline
+from .._dispatch.settings import Settings
+from .._errors import ArgumentError
 from .._walk.frames import Frame, Node
-from .._walk.trace import Skeleton, as_jit_takes_it, as_pytree, is_array, split_call, trace
+from .._walk.trace import Skeleton, aval_of, trace
+from .divergence import compare_at
+from .marks import Marks
+from .paired import Mismatch, PairedProgram, Pairing, Sizes
 
-(BATCH,) = jax.export.symbolic_shape("b")
-_TWO_SIZES = 5, 7  # Unlikely to equal another axis, which can change what JAX traces.
-_VALUE_PARAMETERS = (
-    "length",
-    "y",
-    "start_indices",
-    "padding_config",
-)  # Those that are not just a shape.
+# Unlikely to equal another axis, which can change what JAX traces.
+_BASE_SIZES = (Sizes(5, 7), Sizes(11, 13))
+# A small function is compared at more sizes than a large one: for about this many steps in all.
+_STEPS_TO_COMPARE = 1500
+_LARGEST_CONSTANT = 2**24
 
 
-def shape_at(shape: Sequence[Any], batch: int) -> tuple[int, ...]:
-    return tuple(size_at(size, b=batch) for size in shape)
+class Dimension(NamedTuple):
+    """What grows: the batch, whose samples must stay apart, or the length."""
+
+    noun: str
+    symbol: str
+    marked_by: str
+    limited_by: str
+    by_sample: bool
+
+
+BATCH = Dimension("batch size", "b", "in_axes", "max_batch", by_sample=True)
+LENGTH = Dimension("length", "n", "length_axes", "max_length", by_sample=False)
 
 
 class Divergence(NamedTuple):
@@ -38,203 +43,193 @@ class Divergence(NamedTuple):
     sizes: tuple[int, int]
 
 
-class BatchTrace(NamedTuple):
-    """A program in terms of the batch size.
+@dataclasses.dataclass(frozen=True)
+class Growth:
+    """A function as its size changes.
 
     Attributes:
-        axes: the batch axis of each input.
-        example: the same program at a concrete size, which routing needs.
-        sized: the nodes and constants whose literal values change with the batch size.
+        program: its traces at the two `sizes`. None if those are not the same program.
+        examined: the sizes that it can take.
+        compared: those at which it was traced.
     """
 
-    frame: Frame
-    axes: Sequence[int | None]
-    example: Frame
-    example_size: int
-    notes: tuple[str, ...] = ()
-    sized: frozenset[Any] = frozenset()
-    divergence: Divergence | None = None
+    dimension: Dimension
+    program: PairedProgram | None
+    sizes: Sizes
+    examined: range
+    compared: tuple[int, ...]
+    divergence: Divergence | None
+
+    @property
+    def note(self) -> str:
+        noun = self.dimension.noun
+        if self.program is None:
+            return f"The function differs between two sizes, so no order was followed as the {noun} grows."
+        compared = ", ".join(map(str, self.compared))
+        note = f"Shapes come from two sizes. Python code that reads the {noun} was checked at {compared} only."
+        if (self.examined.start, self.examined.step) != (1, 1):
+            note += f" It takes every {noun} from {self.examined.start}, in steps of {self.examined.step}."
+        return note
 
 
-def _batch_axes(fn: Any, args: Sequence[Any], in_axes: Any) -> list[int | None]:
-    """One axis, or None, for each array that `split_call` finds."""
-    if in_axes is ...:
-        if len(args) != 1:
+def at_one_size(dispatched: Dispatched) -> Growth:
+    """A program in which nothing grows, so that only its runs can be compared."""
+    program = Pairing(dispatched.decisions).pair(dispatched.program, dispatched.program)
+    return Growth(BATCH, program, Sizes(1, 2), range(1, 2), (), None)
+
+
+def live(frame: Frame) -> Frame:
+    """`frame` without the computations that reach none of its results."""
+    return Frame(without_dead_code(frame.program))
+
+
+class Tracer:
+    """Traces one call, with its marked axes resized."""
+
+    def __init__(
+        self,
+        call: Skeleton,
+        arrays: Sequence[Any],
+        example: Frame,
+        marks: Marks,
+        dimension: Dimension,
+        settings: Settings,
+    ) -> None:
+        self.call = call
+        self.arrays = arrays
+        self.marks = marks
+        self.dimension = dimension
+        self.settings = settings
+        given = sorted({array.shape[axis] for array, axes in zip(arrays, marks) for axis in axes})
+        if len(given) > 1 and dimension.by_sample:
             raise ArgumentError(
-                f"in_axes must say which of the {len(args)} arguments carry the batch, as in in_axes=(None, 0)."
+                f"in_axes must mark batch axes of one size, but their sizes are {given}."
             )
-        in_axes = 0
-    prefix = None, tuple(in_axes) if isinstance(in_axes, list) else in_axes
-    axes: list[Any] = []
+        # A cache that is longer than the tokens stays that much longer.
+        self.example_size = given[0]
+        self._spare = given[-1] - given[0]
+        self._frames: dict[int, Frame | Exception] = {self.example_size: example}
 
-    def note(axis: Any, subtree: Any) -> None:
-        axes.extend(axis for leaf in jax.tree.leaves(subtree) if is_array(leaf))
+    def longest(self, size: int) -> int:
+        """The longest of the marked axes at `size`."""
+        return size + self._spare
 
-    try:
-        jax.tree.map(note, prefix, (as_pytree(fn), tuple(args)), is_leaf=lambda axis: axis is None)
-    except ValueError:
-        raise ArgumentError(
-            f"in_axes={in_axes!r} does not match the {len(args)} arguments."
-        ) from None
-    return axes
+    def _resized(self, array: Any, axes: tuple[int, ...], size: int) -> Any:
+        aval = aval_of(array)
+        growth = size - self.example_size
+        shape = [n + growth if axis in axes else n for axis, n in enumerate(aval.shape)]
+        return aval.update(shape=tuple(shape)) if axes else aval
 
+    def _at(self, size: int) -> Frame | Exception:
+        if size not in self._frames:
+            try:
+                resized = [self._resized(*each, size) for each in zip(self.arrays, self.marks)]
+                self._frames[size] = live(trace(self.call, resized).frame)
+            except Exception as error:  # The user's code can refuse a size in any way.
+                self._frames[size] = error
+        return self._frames[size]
 
-def _example_size(arrays: Sequence[Any], axes: Sequence[int | None]) -> int:
-    sizes = set()
-    for array, axis in zip(arrays, axes):
-        if axis is not None:
-            if not isinstance(axis, int | np.integer) or not -array.ndim <= axis < array.ndim:
-                raise ArgumentError(
-                    f"in_axes gives axis {axis!r} for an array of shape {array.shape}."
+    def _refusal(self, size: int, advice: str) -> ArgumentError:
+        cause = self._at(size)
+        assert isinstance(cause, Exception)
+        error = ArgumentError(
+            f"The function traces at {self.dimension.noun} {self.example_size} but not at {size}: "
+            f"{cause}\n{advice}"
+        )
+        error.__cause__ = cause
+        return error
+
+    def _candidates(self) -> Iterator[tuple[int, Sequence[Sizes]]]:
+        """A unit of which sizes may have to be multiples, and pairs of sizes to try with it."""
+        example = max(self.example_size, 1)
+        units = [unit for unit in range(1, example + 1) if example % unit == 0]
+        yield 1, _BASE_SIZES
+        yield 1, [Sizes(example + 1, example + 3)]
+        for unit in units[1:]:
+            yield unit, [Sizes(small * unit, large * unit) for small, large in _BASE_SIZES]
+        if example > 2:
+            yield 1, [Sizes(example - 1, example)]
+
+    def _paired(self, sizes: Sizes) -> PairedProgram | None:
+        frames = []
+        for size in sizes:
+            frame = self._at(size)
+            if isinstance(frame, Exception):
+                return None
+            frames.append(frame)
+        small, large = (dispatch(frame, self.settings) for frame in frames)
+        return Pairing(small.decisions | large.decisions).pair(small.program, large.program)
+
+    def growth(self, largest: int) -> Growth:
+        for unit, pairs in self._candidates():
+            divergence = None
+            for sizes in pairs:
+                try:
+                    if program := self._paired(sizes):
+                        return self._compared(program, sizes, unit, largest)
+                except Mismatch as mismatch:
+                    divergence = divergence or Divergence(mismatch.node, sizes)
+            if divergence:
+                sizes = Sizes(*divergence.sizes)
+                return Growth(self.dimension, None, sizes, range(0), sizes, divergence)
+        failed = next(size for size in _BASE_SIZES[0] if isinstance(self._at(size), Exception))
+        advice = f"Check {self.dimension.marked_by}, or pass check=('run',) to audit the one size."
+        raise self._refusal(failed, advice)
+
+    def _compared(self, program: PairedProgram, sizes: Sizes, unit: int, largest: int) -> Growth:
+        """Compares the traces at other sizes with the two that `program` holds."""
+        top = _affordable(program, sizes, largest) // unit * unit
+        if top and isinstance(self._at(top), Exception):
+            limit = self.dimension.limited_by
+            raise self._refusal(
+                top, f"Pass the largest {self.dimension.noun} that it takes as {limit}."
+            )
+        steps = sum(1 for _ in program.walk())
+        wanted = {
+            1,
+            unit,
+            top,
+            *self._frames,
+            *_ladder(unit, top)[: _STEPS_TO_COMPARE // (steps + 1)],
+        }
+        frames = {size: self._at(size) for size in sorted(wanted) if 0 < size <= largest}
+        traced = {size: frame for size, frame in frames.items() if isinstance(frame, Frame)}
+        divergence = None
+        for size, frame in traced.items():
+            if size in sizes or divergence:
+                continue
+            other = outline(frame, self.settings)
+            try:
+                compare_at(
+                    program, sizes, Pairing().pair(other, other), size, self.dimension.by_sample
                 )
-            sizes.add(array.shape[axis])
-    if len(sizes) != 1:
-        found = f"their sizes are {sorted(sizes)}" if sizes else "it marks no array"
-        raise ArgumentError(f"in_axes must mark batch axes of one size, but {found}.")
-    return max(1, sizes.pop())
+            except Mismatch as mismatch:
+                divergence = Divergence(mismatch.node, (size, sizes.small))
+        compared = tuple(sorted({*traced, *sizes}))
+        step = math.gcd(*compared)
+        examined = range(compared[0], max(largest, compared[0]) + 1, step)
+        return Growth(self.dimension, program, sizes, examined, compared, divergence)
 
 
-def _trace_at(
-    call: Skeleton, arrays: Sequence[Any], axes: Sequence[int | None], size: Any
-) -> Frame:
-    def resized(array: Any, axis: int) -> Any:
-        return jax.ShapeDtypeStruct(
-            [size if i == axis % array.ndim else n for i, n in enumerate(array.shape)], array.dtype
-        )
-
-    return trace(
-        call, [array if axis is None else resized(array, axis) for array, axis in zip(arrays, axes)]
-    ).frame
+def _ladder(unit: int, top: int) -> list[int]:
+    """2, and then one size in each doubling: 3, 6, 12, ..."""
+    sizes = [2, *(3 << power for power in range(top.bit_length()))]
+    return [size * unit for size in sizes if size * unit < top]
 
 
-def _first_mismatch(left: Frame, right: Frame, sizes: tuple[int, int]) -> Divergence | None:
-    def outline(node: Node | None) -> Any:
-        return node and (
-            node.name,
-            node.source,
-            [(aval.ndim, aval.dtype) for aval in (*node.inputs, *node.outputs)],
-        )
+def _affordable(program: PairedProgram, sizes: Sizes, largest: int) -> int:
+    """Tracing builds the function's NumPy constants, and a mask of every pair of tokens is huge."""
+    growing = [
+        value
+        for step in program.walk()
+        for value in step.inputs
+        if value.constants and value.growing
+    ]
 
-    pairs = itertools.zip_longest(left.walk(), right.walk())
-    return next((Divergence(a or b, sizes) for a, b in pairs if outline(a) != outline(b)), None)
+    def fits(size: int) -> bool:
+        shapes = (sizes.shape_at(size, value.small, value.large) for value in growing)
+        return all(math.prod(shape) <= _LARGEST_CONSTANT for shape in shapes)
 
-
-def _interpolate(small: Frame, large: Frame) -> frozenset[Any]:
-    """Rewrites the shapes of `small`'s nodes as lines through the two traces."""
-    first, second = _TWO_SIZES
-
-    def line(a: Any, b: Any) -> Any:
-        slopes = [(n - m) // (second - first) for m, n in zip(a.shape, b.shape)]
-        return a.update(
-            shape=tuple(
-                m + slope * (BATCH - first) if slope else m for m, slope in zip(a.shape, slopes)
-            )
-        )
-
-    def differ(a: Any, b: Any) -> bool:
-        """Constants that only repeat one sample's values along the batch axis do not."""
-        if a is b:
-            return False
-        a, b = np.asarray(a), np.asarray(b)
-        first = a[tuple(slice(None if m == n else 1) for m, n in zip(a.shape, b.shape))]
-        return any(x.tobytes() != np.broadcast_to(first, x.shape).tobytes() for x in (a, b))
-
-    sized: set[Any] = {
-        var
-        for var, a, b in zip(small.jaxpr.constvars, small.consts, large.consts)
-        if not jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key) and differ(a, b)
-    }
-    for node, twin in zip(small.walk(), large.walk()):
-        node.inputs, node.outputs = (
-            list(map(line, node.inputs, twin.inputs)),
-            list(map(line, node.outputs, twin.outputs)),
-        )
-        if any(
-            isinstance(a, Literal) and isinstance(b, Literal) and differ(a.val, b.val)
-            for a, b in zip(node.eqn.invars, twin.eqn.invars)
-        ):
-            sized.add(node)
-        if any(node.params.get(name) != twin.params.get(name) for name in _VALUE_PARAMETERS):
-            sized.add(node)
-    return frozenset(sized)
-
-
-def _arithmetic(frame: Frame, size: int) -> list[tuple[Node, Any]]:
-    """The float arithmetic at one batch size, less what JAX adds or skips for symbolic sizes and for size 1."""
-    found = []
-    for node in frame.walk():
-        if (
-            (node.name in RULES or node.name.startswith("jnpu_"))
-            and has_floats(node)
-            and node.inputs
-        ):
-            given, made = (
-                math.prod(shape_at(avals[0].shape, size)) for avals in (node.inputs, node.outputs)
-            )
-            contracts = node.name in ("dot_general", "conv_general_dilated", "reduce_sum")
-            idle = node.name == "convert_element_type" or (
-                node.name == "reduce_sum" and given == made
-            )
-            if not idle and (contracts or node.outputs[0].ndim):
-                found.append((node, (node.name, node.source, made, contracts and given)))
-    return found
-
-
-def _other_arithmetic(general: Frame, concrete: Frame, size: int) -> Divergence | None:
-    """`if batch == 1` is silently false for a symbolic size, and einsum picks its path by size."""
-    pairs = itertools.zip_longest(
-        _arithmetic(concrete, size), _arithmetic(general, size), fillvalue=(None, None)
-    )
-    return next(
-        (Divergence(a or b, (size, size)) for (a, left), (b, right) in pairs if left != right), None
-    )
-
-
-def trace_batch(
-    fn: Callable[..., Any], args: Sequence[Any], in_axes: Any, max_batch: int | None
-) -> BatchTrace:
-    """With `max_batch=None` the batch is not followed, and the shapes are the example's."""
-    call, given = split_call(fn, args, {})
-    arrays = list(map(as_jit_takes_it, given))
-    if max_batch is None:
-        frame = trace(call, arrays).frame
-        return BatchTrace(frame, [None] * len(arrays), frame, 1)
-    given_axes = _batch_axes(fn, args, in_axes)
-    example_size = _example_size(arrays, given_axes)
-    axes = [axis and axis % array.ndim for array, axis in zip(arrays, given_axes)]
-
-    @functools.cache
-    def at(size: Any) -> Frame:
-        try:
-            return _trace_at(call, arrays, axes, size)
-        except Exception as error:
-            if size is BATCH or size == example_size or isinstance(error, Error):
-                raise
-            raise ArgumentError(
-                f"The function traces at batch size {example_size} but not at {size}: {error}\n"
-                "Check in_axes, or pass check=('run',) to audit the one size."
-            ) from error
-
-    example = at(example_size)
-    try:
-        traced = BatchTrace(at(BATCH), axes, example, example_size)
-    except (
-        Exception
-    ):  # The example traced, so it is the symbolic size that is refused, in whichever way.
-        traced = _from_two_sizes(at, BatchTrace(example, axes, example, example_size))
-    if traced.divergence:
-        return traced
-    sizes = sorted({1, example_size, max_batch})
-    found = (_other_arithmetic(traced.frame, at(size), size) for size in sizes)
-    note = f"Python code that tests the batch size was checked at sizes {', '.join(map(str, sizes))} only."
-    return traced._replace(divergence=next(filter(None, found), None), notes=(*traced.notes, note))
-
-
-def _from_two_sizes(at: Callable[[int], Frame], example: BatchTrace) -> BatchTrace:
-    first, second = _TWO_SIZES
-    if divergence := _first_mismatch(at(first), at(second), _TWO_SIZES):
-        notes = ("Orders were therefore checked from run to run only, at the example's size.",)
-        return example._replace(axes=[None] * len(example.axes), notes=notes, divergence=divergence)
-    note = f"The function refuses a symbolic batch size, so its shapes come from two sizes, {first} and {second}."
-    frame = Frame(at(first).program)
-    return example._replace(frame=frame, notes=(note,), sized=_interpolate(frame, at(second)))
+    while largest > sizes.large and not fits(largest):
+        largest //= 2
+    return largest

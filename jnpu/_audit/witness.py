@@ -2,28 +2,44 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from .. import ops
+from .._axes import Labels
 from .._compare import Comparison, compare
 from .._dtypes import BF16, F32, Spec, is_float
 from .._errors import LimitError
 from ..ops._call import run_key
-from ..ops._primitive import Launch
-from .lanes import Lane
-from .orders import Disagreement, Use
+from ..ops._op import Context
+from .orders import Disagreement, Side
+from .uses import Use
 
 _ATTEMPTS = 64
-_MOST_ELEMENTS, _MOST_PRODUCTS = 2**27, 2**36
+_MOST_ELEMENTS = 2**27
+_MOST_PRODUCTS = 2**36
+_SAMPLE_SUMS = 256
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Witness:
-    """Two results that would be equal if the promise held: `left` and `right`, as `description` says."""
+    """Two results that would be equal if the promise held.
+
+    Attributes:
+        description: what was run.
+        left, right: the results.
+        comparison: how they differ.
+
+    Example:
+        >>> import jax, jnpu
+        >>> x = jax.ShapeDtypeStruct((4, 40000), "float32")
+        >>> report = jnpu.audit(lambda x: x.sum(1), x, device=jnpu.Device("910b", 2))
+        >>> witness = report.findings[0].witness()
+        >>> witness.description, witness.differs
+        ('sum of f32[2,40000], one sample at sizes 1 and 2', True)
+    """
 
     description: str
     left: np.ndarray
@@ -38,118 +54,154 @@ class Witness:
         lines = [f"{self.description}: {self.comparison}"]
         if (index := self.comparison.first_index) is not None:
             for value in (np.asarray(self.left[index]), np.asarray(self.right[index])):
-                lines.append(
-                    f"  0x{value.view(f'u{value.itemsize}'):0{2 * value.itemsize}x} = {float(value)!r}"
-                )
+                pattern = value.view(f"u{value.itemsize}")
+                lines.append(f"  0x{pattern:0{2 * value.itemsize}x} = {float(value)!r}")
         return "\n".join(lines)
 
 
 def _cancelling(
-    rng: np.random.Generator, spec: Spec, axis: int, shuffle_seed: int, sign: int
+    rng: np.random.Generator, spec: Spec, axis: int, seed: int, sign: int
 ) -> np.ndarray:
-    """Each value meets its twin times `sign` along `axis`, so that only rounding errors remain of the sum."""
+    """Each value meets its twin times `sign` along `axis`, so only the sum's rounding errors remain.
+
+    Arrays with one `seed` have their twins in the same places.
+    """
     length = spec.shape[axis]
     shape = (*np.delete(spec.shape, axis), (length + 1) // 2)
     half = np.ldexp(rng.standard_normal(shape, F32), rng.integers(-10, 5, shape, np.int8))
-    if length % 2:
-        half[..., -1] = 0
-    order = np.random.default_rng(shuffle_seed).permutation(length)
-    return np.moveaxis(np.concatenate([half, sign * half], -1)[..., order], -1, axis).astype(
-        spec.dtype
-    )
+    if length % 2 and length > 1:
+        # The term without a twin is far smaller than the others, so that it hides nothing.
+        half[..., -1] *= 2.0**-12
+    places = np.random.default_rng(seed).permutation(length)
+    values = np.concatenate([half, sign * half], -1)[..., places]
+    return np.moveaxis(values, -1, axis).astype(spec.dtype)
 
 
-def _inputs(use: Use, specs: list[Spec], seed: int) -> list[np.ndarray]:
-    rng, mixed = np.random.default_rng(seed), use.op.mixes(*specs, **use.options)
-    cancels = use.op.name in ("jnpu_matmul", "jnpu_sum", "jnpu_cumsum")
+class _Trial:
+    """Runs one sample's inputs as each side of a disagreement does."""
 
-    def one(position: int, spec: Spec) -> np.ndarray:
-        if not is_float(spec.dtype):
-            return np.full(
-                spec.shape, spec.dtype.kind == "b", spec.dtype
-            )  # Every key visible, every index the same.
-        if cancels and mixed[position]:
-            longest = max(mixed[position], key=lambda axis: spec.shape[axis])
-            return _cancelling(rng, spec, longest, seed, 1 if position else -1)
-        # A softmax has nothing to cancel, and its order does not depend on the dtype.
-        return rng.standard_normal(spec.shape, F32).astype(
-            F32 if use.op.name == "jnpu_softmax" else spec.dtype
-        )
-
-    return [one(position, spec) for position, spec in enumerate(specs)]
-
-
-def _by_sample(x: np.ndarray, lane: Lane, batch: int) -> np.ndarray:
-    """Gives the sample number its own axis, after `lane.axis`."""
-    inner = lane.inner or x.shape[lane.axis] // batch
-    return x.reshape(*x.shape[: lane.axis], -1, batch, inner, *x.shape[lane.axis + 1 :])
-
-
-def _copies(x: np.ndarray, lane: Lane | None, batch: int) -> np.ndarray:
-    if lane is None:
-        return x
-    repeated = np.repeat(_by_sample(x, lane, 1), batch, lane.axis + 1)
-    return repeated.reshape(*x.shape[: lane.axis], -1, *x.shape[lane.axis + 1 :])
-
-
-def _runner(use: Use, found: Disagreement, axis: str) -> tuple[str, Callable[[int, int], Any]]:
-    """A description, and `run(seed, side)` for sides 0 and 1."""
-    specs, (first, second) = use.specs(found.sizes[1]), found.sizes
-    options = use.options | ({"dtype": F32} if use.op.name == "jnpu_conv" else {})
-    shapes = f"{use.name} of {', '.join(map(str, specs[:-1]))}"
-    products = (
-        math.prod(specs[-1].shape)
-        * found.stages[0].terms
-        * (use.op.name in ("jnpu_matmul", "jnpu_attention"))
-    )
-    elements = max(math.prod(spec.shape) for spec in specs)
-
-    def run_orders(seed: int, side: int) -> Any:
-        spec, rng = Spec((256, found.stages[0].terms), BF16), np.random.default_rng(seed)
-        a, b = (_cancelling(rng, spec, -1, seed, sign).astype(F32) for sign in (-1, 1))
-        return ops.sum(a * b, -1, device=use.device, order=found.orders[side], out_dtype=F32)
-
-    def run_twice(seed: int, side: int) -> Any:
-        return use.op(
-            Launch(use.device, 0, run_key(2 * seed + side)),
-            *jax.device_put(_inputs(use, specs[:-1], seed)),
-            **options,
-        )
-
-    def run_sample(seed: int, side: int) -> Any:
-        assert use.lane
-        size = found.sizes[side]
-        operands = [
-            _copies(x, lane, size)
-            for x, lane in zip(_inputs(use, use.specs(1)[:-1], seed), use.lanes)
+    def __init__(self, use: Use, found: Disagreement) -> None:
+        assert use.op is not None
+        self.use = use
+        self.found = found
+        self.races = found.sides[0].stage.races
+        self.op, largest = use.op.for_witness(use.specs(use.sizes.large)[:-1])
+        self.specs = [use.op.for_witness(side.specs[:-1])[1] for side in found.sides]
+        self.axes = self.op.axes(largest)
+        # For each operand, the axes that grow; along the others it may be broadcast.
+        self.growing = [
+            [
+                axis
+                for axis, label in enumerate(labels)
+                if label in use.growing and spec.shape[axis] > 1
+            ]
+            for spec, labels in zip(largest, self.axes.inputs)
         ]
-        result = np.asarray(use.op(Launch(use.device), *jax.device_put(operands), **options))
-        return (
-            _by_sample(result, use.lane, size)
-            .take(found.samples[side], use.lane.axis + 1)
-            .reshape(use.specs(1)[-1].shape)
-        )
 
+    def _one_sample(self, position: int, rng: np.random.Generator, seed: int) -> np.ndarray:
+        labels = self.axes.inputs[position]
+        first = self.specs[0][position]
+        shape = list(first.shape)
+        for axis in () if self.races else self.growing[position]:
+            if labels[axis] not in self.use.summed:
+                layout = self.use.layout(labels[axis])
+                shape[axis] = int(layout.outer * layout.inner)
+        spec = Spec(tuple(shape), first.dtype)
+        if not is_float(spec.dtype):
+            # Every key is visible, and every index is the same.
+            return np.full(spec.shape, spec.dtype.kind == "b", spec.dtype)
+        summed = [axis for axis, label in enumerate(labels) if label in self.axes.actions]
+        if self.op.linear and summed:
+            longest = max(summed, key=shape.__getitem__)
+            return _cancelling(rng, spec, longest, seed, sign=1 if position else -1)
+        return rng.standard_normal(spec.shape, F32).astype(spec.dtype)
+
+    def _grown(self, x: np.ndarray, position: int, shape: Sequence[int], side: Side) -> np.ndarray:
+        """Copies of the sample along the kept axes, and masked terms along the summed ones."""
+        for axis in self.growing[position]:
+            label = self.axes.inputs[position][axis]
+            if label in self.use.summed:
+                widths = [(0, 0)] * x.ndim
+                widths[axis] = (side.padding, shape[axis] - x.shape[axis] - side.padding)
+                x = np.pad(x, widths, constant_values=np.asarray(self.op.masked_term, x.dtype))
+            else:
+                outer, inner = map(int, self.use.layout(label)[:2])
+                run, place = np.divmod(np.arange(shape[axis]), shape[axis] // outer)
+                x = x.take(run * inner + place % inner, axis)
+        return x
+
+    def _own_part(self, result: np.ndarray, labels: Labels, side: Side) -> np.ndarray:
+        shorter = self.found.sides[0].specs[-1].shape
+        for axis in self.use.output.axes:
+            if labels[axis] in self.use.summed:
+                indices = side.padding + np.arange(shorter[axis])
+            else:
+                outer, inner = map(int, self.use.layout(labels[axis])[:2])
+                sample = side.sample if labels[axis] == side.along else 0
+                runs = np.arange(outer) * (result.shape[axis] // outer) + sample * inner
+                indices = np.add.outer(runs, np.arange(inner)).ravel()
+            result = result.take(indices, axis)
+        return result
+
+    def run(self, seed: int) -> list[np.ndarray]:
+        rng = np.random.default_rng(seed)
+        inputs = [self._one_sample(position, rng, seed) for position in range(len(self.growing))]
+        if self.races:
+            contexts = [Context(self.use.device, key=run_key(2 * seed + run)) for run in (0, 1)]
+            return [np.asarray(self.op(context, *jax.device_put(inputs))) for context in contexts]
+        results = []
+        for side, specs in zip(self.found.sides, self.specs):
+            grown = [self._grown(x, i, specs[i].shape, side) for i, x in enumerate(inputs)]
+            result = np.asarray(self.op(Context(self.use.device), *jax.device_put(grown)))
+            results.append(self._own_part(result, self.axes.outputs[0], side))
+        return results
+
+    def run_orders(self, seed: int) -> list[np.ndarray]:
+        """Some sums of such products, in each side's order."""
+        rng = np.random.default_rng(seed)
+        live = self.found.sides[0].stage.terms
+        a, b = (
+            _cancelling(rng, Spec((_SAMPLE_SUMS, live), BF16), -1, seed, sign) for sign in (-1, 1)
+        )
+        results = []
+        for run, (side, order) in enumerate(zip(self.found.sides, self.found.orders)):
+            after = side.stage.terms - live - side.padding
+            terms = np.pad(a.astype(F32) * b.astype(F32), [(0, 0), (side.padding, after)])
+            total = ops.sum(terms, -1, device=self.use.device, order=order, key=2 * seed + run)
+            results.append(np.asarray(total))
+        return results
+
+
+def _what_differs(left: Side, right: Side) -> str:
+    if left.stage.races:
+        return "in two runs"
+    if right.padding:
+        return "with and without padding in front"
+    if right.sample:
+        return f"on copies of one sample, rows 0 and {right.sample}"
+    if left.size == right.size:
+        return "one token alone and among the others"
+    return f"one sample at sizes {left.size} and {right.size}"
+
+
+def witness(use: Use, found: Disagreement) -> Witness:
+    trial = _Trial(use, found)
+    left, right = found.sides
+    call = f"{use.name} of {', '.join(map(str, right.specs[:-1]))}"
+    description = f"{call}, {_what_differs(left, right)}"
+    run = trial.run
+    elements = max(math.prod(spec.shape) for spec in right.specs)
+    products = math.prod(right.specs[-1].shape) * right.stage.terms if trial.op.multiplies else 0
     if elements > _MOST_ELEMENTS or products > _MOST_PRODUCTS:
-        if use.op.name != "jnpu_matmul":
-            raise LimitError(
-                f"A witness for {shapes} is past the size limit. Audit a shorter sequence."
-            )
-        return (
-            f"{shapes} is too large to run, so 256 of its sums were added in both orders",
-            run_orders,
+        if not (trial.op.linear and trial.op.multiplies):
+            raise LimitError(f"A witness for {call} is past the size limit. Audit smaller shapes.")
+        description = (
+            f"{call} is too large to run, so {_SAMPLE_SUMS} sums were added in both orders"
         )
-    if found.stages[0].races:
-        return f"{shapes}, in two runs", run_twice
-    if axis == "position":
-        return f"{shapes}, on copies of one sample, rows 0 and {found.samples[1]}", run_sample
-    return f"{shapes}, one sample in batches of {first} and {second}", run_sample
-
-
-def witness(use: Use, found: Disagreement, axis: str) -> Witness:
-    description, run = _runner(use, found, axis)
+        run = trial.run_orders
     for seed in range(_ATTEMPTS):
-        left, right = (np.asarray(run(seed, side)) for side in (0, 1))
-        if not (comparison := compare(left, right)).equal:
+        first, second = run(seed)
+        comparison = compare(first, second)
+        if not comparison.equal:
             break
-    return Witness(description, left, right, comparison)
+    return Witness(description, first, second, comparison)

@@ -2,20 +2,18 @@
 
 import dataclasses
 import functools
-import importlib.resources
 import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Any
 
 from .._errors import ChipError, suggestion
+from .migration import Table, from_format_1
 from .schema import build, expect, field_paths
 from .soc import Soc
 
-FORMAT = 1
+FORMAT = 2
 _FILE_KEYS = ("format", "extends", "aliases", "variants")
-Table = dict[str, Any]
 
 
 def _normal(name: str) -> str:
@@ -25,9 +23,11 @@ def _normal(name: str) -> str:
 
 @functools.cache
 def _shipped() -> dict[str, Table]:
-    files = sorted(importlib.resources.files("jnpu.socs").iterdir(), key=lambda file: file.name)
+    package = Path(__file__).parents[1]
+    # An installed jnpu holds `socs/`. In a clone, that folder stands beside the package.
+    folder = package / "socs" if (package / "socs").is_dir() else package.parent / "socs"
     return {
-        f.name[:-5]: tomllib.loads(f.read_text("utf-8")) for f in files if f.name.endswith(".toml")
+        file.stem: tomllib.loads(file.read_text("utf-8")) for file in sorted(folder.glob("*.toml"))
     }
 
 
@@ -49,7 +49,9 @@ def _normal_names() -> dict[str, str]:
 
 
 def _locate(name: str) -> tuple[str, str]:
-    known = name.strip() if name.strip() in _names() else _normal_names().get(_normal(name))
+    """The family and the variant. An exact spelling comes first."""
+    exact = name.strip()
+    known = exact if exact in _names() else _normal_names().get(_normal(name))
     if known is None:
         hint = suggestion("ascend" + _normal(name), _shipped()) or suggestion(name, _names())
         raise ChipError(f"Unknown chip {name!r}.{hint} The families are {', '.join(_shipped())}.")
@@ -58,13 +60,15 @@ def _locate(name: str) -> tuple[str, str]:
 
 def _override(base: Table, changes: Table) -> Table:
     """`base` with `changes` applied. A field that is set anew loses the label that it inherited."""
-    merged, changed = dict(base), set(changes)
+    merged = dict(base)
+    changed: set[str] = set()
     for key, value in changes.items():
         if isinstance(value, dict) and isinstance(base.get(key), dict):
             merged[key] = base[key] | value
-            changed = changed - {key} | {f"{key}.{inner}" for inner in value}
+            changed.update(f"{key}.{inner}" for inner in value)
         else:
             merged[key] = value
+            changed.add(key)
     inherited = [field for field in base.get("assumed", ()) if field not in changed]
     return merged | {"assumed": inherited + expect(list, changes.get("assumed", []), "assumed")}
 
@@ -83,9 +87,8 @@ def _resolve(table: Table, family: str, variant: str | None) -> Table:
     fields = _override(base, {"family": family, "name": family} | own)
     if variant is None:
         return fields
-    return _override(
-        fields, {"name": variant} | expect(dict, table["variants"][variant], f"variants.{variant}")
-    )
+    changes = expect(dict, table["variants"][variant], f"variants.{variant}")
+    return _override(fields, {"name": variant} | changes)
 
 
 def _checked(fields: Table) -> Soc:
@@ -115,10 +118,17 @@ def _shipped_soc(family: str, variant: str) -> Soc:
 
 
 def get_soc(name: str | Soc) -> Soc:
-    """Looks up a shipped chip by family ("ascend910b"), variant ("Ascend910B3") or alias ("Atlas A2").
+    """Looks up a shipped chip.
 
-    Case, spacing and the word "ascend" do not matter, with one exception: the exact spelling
-    "Ascend910B" is the vendor's name for a first-generation 910.
+    Args:
+        name: a family ("ascend910b"), a variant ("Ascend910B3") or an alias ("Atlas A2"). Case,
+            spacing and the word "ascend" do not matter, with one exception: the exact spelling
+            "Ascend910B" is the vendor's name for a first-generation 910.
+
+    Example:
+        >>> import jnpu
+        >>> jnpu.get_soc("atlas a2")
+        <Soc Ascend910B1: 24 cube and 48 vector cores>
     """
     if isinstance(name, Soc):
         return name
@@ -130,29 +140,57 @@ def get_soc(name: str | Soc) -> Soc:
 
 
 def list_socs(*, variants: bool = False) -> list[str]:
-    """The names of the shipped chip families, or of all their variants."""
+    """The names of the shipped chip families.
+
+    Args:
+        variants: name all their variants instead.
+
+    Example:
+        >>> import jnpu
+        >>> "ascend950" in jnpu.list_socs(), "Ascend910B3" in jnpu.list_socs(variants=True)
+        (True, True)
+    """
     if variants:
         return [variant for table in _shipped().values() for variant in table["variants"]]
     return list(_shipped())
 
 
-def load_soc(path: str | os.PathLike[str], variant: str | None = None) -> Soc:
-    """Reads a chip from a TOML file, which may build on a shipped one with `extends = "ascend910b"`.
+def _from_file(table: Table, stem: str, variant: str | None) -> Soc:
+    version = expect(int, table.get("format", 1), "format")
+    if version not in (1, FORMAT):
+        raise ChipError(
+            f"field 'format' is {version}, but this release reads formats 1 and {FORMAT}."
+        )
+    variants = expect(dict, table.get("variants", {}), "variants")
+    if variant is not None and variant not in variants:
+        raise ChipError(f"field 'variants' has no {variant!r}, only {list(variants)}.")
+    variant = variant or next(iter(variants), None)
+    fields = _resolve(table, stem, variant)
+    if version == 1:
+        fields = from_format_1(fields, own=table | variants.get(variant, {}))
+    return _checked(fields)
 
-    If the file has a `[variants]` table, `variant` picks one; the first is the default.
+
+def load_soc(path: str | os.PathLike[str], variant: str | None = None) -> Soc:
+    """Reads a chip from a TOML file, which may build on a shipped one.
+
+    Args:
+        path: of the file.
+        variant: one of its `[variants]`; by default the first.
+
+    Example:
+        >>> import jnpu, pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "mine.toml")
+        ...     _ = path.write_text('extends = "910B3"\\ncube_cores = 12')
+        ...     jnpu.load_soc(path)
+        <Soc mine: 12 cube and 40 vector cores>
     """
     if not isinstance(path, str | os.PathLike):
         raise ChipError(f"load_soc takes the path of a TOML file, not {path!r}.")
     try:
         table = tomllib.loads(Path(path).read_text("utf-8-sig"))
-        if expect(int, table.get("format", FORMAT), "format") != FORMAT:
-            raise ChipError(
-                f"field 'format' is {table['format']}, but this release reads format {FORMAT}."
-            )
-        variants = expect(dict, table.get("variants", {}), "variants")
-        if variant is not None and variant not in variants:
-            raise ChipError(f"field 'variants' has no {variant!r}, only {list(variants)}.")
-        return _checked(_resolve(table, Path(path).stem, variant or next(iter(variants), None)))
+        return _from_file(table, Path(path).stem, variant)
     except UnicodeDecodeError:
         raise ChipError(f"{path}: not UTF-8 text. Save the file as UTF-8.") from None
     except (ChipError, tomllib.TOMLDecodeError) as error:

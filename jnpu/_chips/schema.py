@@ -20,12 +20,13 @@ _KINDS = {
 
 
 @functools.cache
-def _fields(cls: Any) -> dict[str, Any]:
+def _annotations(cls: Any) -> dict[str, Any]:
     return typing.get_type_hints(cls, include_extras=True)
 
 
 def field_paths(cls: Any) -> Iterator[str]:
-    for name, kind in _fields(cls).items():
+    """Each field, and each field of its tables as "table.field"."""
+    for name, kind in _annotations(cls).items():
         yield name
         if dataclasses.is_dataclass(kind):
             yield from (f"{name}.{inner.name}" for inner in dataclasses.fields(kind))
@@ -39,23 +40,16 @@ def expect(kind: type, value: Any, field: str) -> Any:
 
 def build(kind: Any, value: Any, field: str = "") -> Any:
     """Converts `value` to the annotated type `kind`, or raises an error that names `field`."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    origin = typing.get_origin(kind)
+    arguments = typing.get_args(kind)
     if dataclasses.is_dataclass(kind):
-        return _build_table(kind, expect(dict, value, field), f"{field}." if field else "")
+        return _table(kind, expect(dict, value, field), prefix=f"{field}." if field else "")
     if origin is tuple:
-        items = expect(list, value, field)
-        kinds = arguments[:1] * len(items) if arguments[-1] is ... else arguments
-        if len(items) != len(kinds):
-            raise ChipError(f"field {field!r} must hold {len(kinds)} items, not {value!r}.")
-        return tuple(build(item_kind, item, field) for item_kind, item in zip(kinds, items))
+        return _items(arguments, expect(list, value, field), field)
     if origin is Literal:
-        choice = expect(type(arguments[0]), value, field)
-        choice = choice.strip().lower() if isinstance(choice, str) else choice
-        if choice not in arguments:
-            raise ChipError(f"field {field!r} must be one of {list(arguments)}, not {value!r}.")
-        return choice
+        return _choice(arguments, value, field)
     if origin is Annotated:
-        allowed = arguments[1]
+        _, allowed = arguments
         if expect(int, value, field) not in allowed:
             raise ChipError(
                 f"field {field!r} must be from {allowed[0]} to {allowed[-1]}, not {value}."
@@ -74,14 +68,31 @@ def _dtype_name(spelling: str) -> str:
     return as_dtype(spelling).name
 
 
-def _build_table(cls: Any, table: dict[str, Any], prefix: str) -> Any:
-    fields = _fields(cls)
+def _items(kinds: tuple[Any, ...], items: list[Any], field: str) -> tuple[Any, ...]:
+    if kinds[-1] is ...:
+        kinds = kinds[:1] * len(items)
+    if len(items) != len(kinds):
+        raise ChipError(f"field {field!r} must hold {len(kinds)} items, not {items!r}.")
+    return tuple(build(kind, item, field) for kind, item in zip(kinds, items))
+
+
+def _choice(choices: tuple[Any, ...], value: Any, field: str) -> Any:
+    if type(value) not in map(type, choices):  # Also keeps `true` from passing as 1.
+        expect(type(choices[0]), value, field)
+    choice = value.strip().lower() if isinstance(value, str) else value
+    if choice not in choices:
+        raise ChipError(f"field {field!r} must be one of {list(choices)}, not {value!r}.")
+    return choice
+
+
+def _table(cls: Any, table: dict[str, Any], prefix: str) -> Any:
+    kinds = _annotations(cls)
     for name in table:
-        if name not in fields:
-            raise ChipError(f"unknown field {prefix + name!r}.{suggestion(name, fields)}")
-    for name in fields:
-        if name not in table:
+        if name not in kinds:
+            raise ChipError(f"unknown field {prefix + name!r}.{suggestion(name, kinds)}")
+    for field in dataclasses.fields(cls):
+        if field.name not in table and field.default is dataclasses.MISSING:
             raise ChipError(
-                f"field {prefix + name!r} is missing. Set it, or inherit it with `extends`."
+                f"field {prefix + field.name!r} is missing. Set it, or inherit it with `extends`."
             )
-    return cls(**{name: build(kind, table[name], prefix + name) for name, kind in fields.items()})
+    return cls(**{name: build(kinds[name], value, prefix + name) for name, value in table.items()})

@@ -1,4 +1,7 @@
-"""The chip descriptor. Its fields are the schema of the files in `socs/`; see docs/chips.md."""
+"""The chip descriptor. Its fields are the schema of the files in `socs/`; see docs/chips.md.
+
+A field with a default came with format 2. The default turns its rule off.
+"""
 
 import dataclasses
 from typing import Annotated, Literal, NewType
@@ -13,6 +16,7 @@ Count = Annotated[int, range(1, 2**31)]
 Threshold = Annotated[int, range(2**31)]  # 0 turns the rule off
 Step = Literal[1, 2, 4, 8, 16]
 Tile = tuple[Count, Count]
+Interval = tuple[Threshold, Threshold]  # The lowest and the highest
 Dtypes = tuple[DtypeName, ...]
 
 
@@ -38,6 +42,19 @@ class Cube:
     hf32_ties: Literal["even", "away"]
     float32_conv: bool
     probed: bool
+    fp16_rounds_result: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class AtomicSplit:
+    """A row of the vendor's tuning table: a float32 Linear layer whose slices are added atomically."""
+
+    cores: Count
+    k: Count
+    n: Count
+    rows: tuple[Interval, ...]
+    span: Count
+    except_on: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +70,21 @@ class MatmulRules:
     stream_k_per_core: Threshold
     stream_float32_tile: Tile
     float32_span: Threshold
+    atomic_splits: tuple[AtomicSplit, ...] = ()
+    strip_elements: Threshold = 0
+    strip_max_rows: Threshold = 0
+    strip_sides: Interval = (0, 0)
+    strip_side_align: Count = 1
+    strip_k: Interval = (0, 0)
+    strip_n_below: Threshold = 0
+    strip_align: Count = 1
+    split_small_cores: Threshold = 0
+    split_small_k_per_core: Count = 1
+    split_transposed_side: Threshold = 0
+    split_transposed_k: Interval = (0, 0)
+    deep_min_k: Threshold = 0
+    deep_tile: Tile = (1, 1)
+    stream_k_align: Count = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +96,13 @@ class VectorRules:
     norm_chain_max: Threshold
     attention_block: Count
     attention_spans: Count
+    sum_buffer: Threshold = 0
+    sum_rows_per_buffer: Count = 1
+    prefill_block: Threshold = 0
+    decode_blocks: tuple[tuple[Count, Count], ...] = ()
+    decode_split_percent: Threshold = 0
+    decode_split_min_keys: Threshold = 0
+    decode_part_keys: Count = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,11 +190,59 @@ class AiCpuRules:
     sort_stable_ascending: bool
     sort_above: Threshold
     topk_above: Threshold
-    scatter_axes: Literal["any", "first or last", "last"]
+    scatter_axes: Literal["any", "swapped", "first or last", "last"]
+    topk_int64_axis_below: Threshold = 0
+    topk_int64_elements: Interval = (0, 0)
+    gather_buffer_kib: Threshold = 0
+    gather_above_kib: Threshold = 0
+    gather_above_indices: Threshold = 0
+    scatter_axis_below: Threshold = 0
+    scatter_min_rows: Threshold = 0
+    scatter_row_above_kib: Threshold = 0
+    scatter_above_elements: Threshold = 0
+    scatter_above_indices: Threshold = 0
+
+
+Cell = Literal[0, 1, 2, 3, "open", "never"]
+"""The lowest level at which the vendor promises a property, or a public kernel shows it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Promise:
+    """What may be relied on for one kind of op. Within the floor, nothing can plausibly vary."""
+
+    run: Cell = "open"
+    position: Cell = "open"
+    batch: Cell = "open"
+    floor: Threshold = 0
+    float32_floor: Threshold = 0
+    float32_batch_below: Threshold = 0
+    batch_above: Threshold = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Promises:
+    always_repeats: bool = False
+    matmul: Promise = Promise()
+    batch_matmul: Promise = Promise()
+    sum: Promise = Promise()
+    cumsum: Promise = Promise()
+    softmax: Promise = Promise()
+    rms_norm: Promise = Promise()
+    layer_norm: Promise = Promise()
+    attention: Promise = Promise()
+    attention_backward: Promise = Promise()
+    conv: Promise = Promise()
+    weight_gradient: Promise = Promise()
+    index_put: Promise = Promise()
+    scatter_add: Promise = Promise()
+    scatter_multiply: Promise = Promise()
+    collective: Promise = Promise()
 
 
 Race = Literal[
     "index_add",
+    "index_put",
     "scatter_add",
     "embedding_backward",
     "rms_norm_backward",
@@ -171,6 +258,12 @@ class Soc:
 
     Get one from `jnpu.get_soc` or `jnpu.load_soc`. `assumed` lists the fields, such as
     `"matmul.rotate_chunk"`, whose values are stand-ins for something unpublished.
+
+    Example:
+        >>> import jnpu
+        >>> soc = jnpu.get_soc("910B3")
+        >>> soc.vector_cores, soc.basis("vector_cores"), soc.basis("vector.tile")
+        (40, 'documented', 'assumed')
     """
 
     name: str
@@ -184,7 +277,6 @@ class Soc:
     max_level: Literal[0, 1, 2, 3]
     hccl_strict: bool
     order_basis: Basis
-    level3_documented: tuple[Literal["matmul", "sum", "softmax", "rms_norm", "attention"], ...]
     races: tuple[Race, ...]
     assumed: tuple[str, ...]
     formats: Formats
@@ -195,13 +287,14 @@ class Soc:
     random: RandomRules
     aicore: AiCoreDtypes
     aicpu: AiCpuRules
+    promises: Promises = Promises()
 
     def basis(self, *fields: str) -> Basis:
         """How well a rule that reads these fields is known."""
-        guessed = any(
-            field in self.assumed or field.partition(".")[0] in self.assumed for field in fields
-        )
-        return "assumed" if guessed or not self.real else "documented"
+        tables = (field.partition(".")[0] for field in fields)
+        if self.real and set(self.assumed).isdisjoint((*fields, *tables)):
+            return "documented"
+        return "assumed"
 
     def __hash__(self) -> int:
         return hash(self.name)

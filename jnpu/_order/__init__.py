@@ -1,1 +1,1 @@
-"""Orders of addition, and the executor that follows them."""
+"""Orders of addition, the form that they are lowered to, and the executors that run a form."""

@@ -1,7 +1,7 @@
 """One block of a matmul: a loop over K that reads a window of terms and updates every accumulator."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,15 +9,20 @@ from jax import Array, lax
 
 from .._dtypes import F32, F64, I32
 from .._numerics.rounding import bits, choose, from_bits
-from .execute import Load, add, loaded, pad_axis, split_axis, wide_step
-from .hints import materialize, read_slice
-from .order import Order, cdiv
+from .additions import Load, add, loaded, wide_step
+from .axes import pad_axis, split_axis
+from .cube_walk import Walk
+from .hints import Index, look_up, materialize, read_slice
+from .order import cdiv
 
-WINDOW = 16
 STRIP = 8
 """Columns whose 16 terms stay in vector registers while the rows go by."""
+
 FEW_ROWS = 32
 """With no more rows than this, reading B costs more than the arithmetic, so B is read in place."""
+
+Reader = Callable[[Array, Index], Array]
+"""`read(k, end)` gives the window that begins at term `k`, with zeros from term `end` on."""
 
 
 class Block(NamedTuple):
@@ -26,36 +31,38 @@ class Block(NamedTuple):
     columns: int
 
 
-def window_width(order: Order) -> int:
-    """Terms per pass. More than four roundings in a row leave the CPU waiting on each."""
-    return min(WINDOW, 4 * order.step)
+class Corner(NamedTuple):
+    """Where a block begins. An operand that is broadcast has its own matrix number."""
+
+    matrix: Index
+    row: Index
+    column: Index
+    a_matrix: Index
+    b_matrix: Index
 
 
 def _interleave(rows: Array, strip: int) -> Array:
-    """`rows[N, K]` as `[N / strip, K, strip]`. Stacking is several times faster than a transpose."""
+    """`rows[N, K]` as `[N / strip, K, strip]`. Stacking is several times faster than transposing."""
     strips = materialize(split_axis(bits(rows), 0, strip))
-    return from_bits(materialize(jnp.stack(lax.unstack(strips, 1), -1)), rows.dtype)
+    stacked = materialize(jnp.stack(lax.unstack(strips, 1), -1))
+    return from_bits(stacked, rows.dtype)
 
 
 def _window_reader(
-    x: Array, axis: int, corner: Sequence[Any], sizes: Sequence[int], load: Load, ragged: bool
-) -> Callable[[Array, Any], Array]:
-    """Returns `read(k, end)`: the window that begins at term `k`, with zeros from term `end` on."""
-    last = x.shape[axis] - sizes[axis]
-
-    def window(k: Any) -> Array:
-        return load(
-            read_slice(x, [k if i == axis else index for i, index in enumerate(corner)], sizes)
-        )
+    x: Array, axis: int, corner: Sequence[Index], sizes: Sequence[int], load: Load, ragged: bool
+) -> Reader:
+    def window(k: Index) -> Array:
+        return load(read_slice(x, [*corner[:axis], k, *corner[axis + 1 :]], sizes))
 
     if not ragged:
         return lambda k, end: window(k)
-    edge = pad_axis(window(last), axis, 2 * sizes[axis])
+    # A slice that would overhang the array is shifted back, so those come from a padded copy.
+    width = sizes[axis]
+    last = x.shape[axis] - width
+    edge = pad_axis(window(last), axis, 2 * width)
 
-    def read(k: Array, end: Any) -> Array:
-        beyond = lax.dynamic_slice_in_dim(
-            edge, k - last, sizes[axis], axis, allow_negative_indices=False
-        )
+    def read(k: Array, end: Index) -> Array:
+        beyond = lax.dynamic_slice_in_dim(edge, k - last, width, axis, allow_negative_indices=False)
         values = lax.select(k > last, beyond, window(k))
         return choose(lax.broadcasted_iota(I32, sizes, axis) >= end - k, 0, values)
 
@@ -63,94 +70,115 @@ def _window_reader(
 
 
 def _spread_terms(window: Array, shape: tuple[int, ...], axes: Sequence[int | None]) -> list[Array]:
-    """Each term of a window, in float64 and broadcast to `shape`. `axes` maps the window's axes to those
-    of `shape`, with None for the terms. Axes of size 1 are dropped once, which saves compile time."""
+    """Each term of a window, in float64 and broadcast to `shape`.
+
+    `axes` maps the window's axes to those of `shape`, with None for the terms.
+    """
+    # Dropping the axes of size 1 once, and not for each term, saves compile time.
     kept = [i for i, axis in enumerate(axes) if axis is None or window.shape[i] > 1]
+    squeezed = lax.reshape(window, [window.shape[i] for i in kept])
     targets = [axes[i] for i in kept]
-    terms = lax.unstack(lax.reshape(window, [window.shape[i] for i in kept]), targets.index(None))
-    return [
-        lax.broadcast_in_dim(term.astype(F64), shape, [a for a in targets if a is not None])
-        for term in terms
-    ]
+    terms = lax.unstack(squeezed, targets.index(None))
+    placed = [axis for axis in targets if axis is not None]
+    return [lax.broadcast_in_dim(term.astype(F64), shape, placed) for term in terms]
 
 
-def _count(length: Any, piece: int) -> Any:
-    return (
-        cdiv(length, piece)
-        if isinstance(length, int)
-        else lax.div(length + (piece - 1), np.int32(piece))
-    )
+def _repeat(first: Index, end: Index, body: Callable[[Array, Array], Array], total: Array) -> Array:
+    """A while loop even if the count is known: it has less for XLA to simplify than a scan."""
+
+    def one_pass(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        number, total = state
+        return number + 1, body(number, total)
+
+    initial = (jnp.asarray(first, I32), total)
+    return lax.while_loop(lambda state: state[0] < end, one_pass, initial)[1]
 
 
-def _repeat(count: Any, body: Callable[[Any, Array], Array], total: Array) -> Array:
-    """A while loop even if `count` is known: it has less for XLA to simplify than a scan."""
-    return lax.while_loop(
-        lambda s: s[0] < count, lambda s: (s[0] + 1, body(*s)), (np.int32(0), total)
-    )[1]
+def _follow(
+    walk: Walk,
+    products: Callable[[Array, Index], list[Array]],
+    first_window: Index | None,
+    initial: Array | None,
+    shape: tuple[int, ...],
+) -> Array:
+    """Runs the loops of `walk`. The accumulator of the first piece starts at `initial`."""
+    zeros = lax.full(shape, 0, F32)
+
+    def piece_sum(piece: Index) -> Array:
+        begin, end = look_up(walk.edges, piece), look_up(walk.edges, piece + 1)
+        if isinstance(begin, int):
+            windows = cdiv(end - begin, walk.width)
+        else:
+            windows = lax.div(end - begin + (walk.width - 1), np.int32(walk.width))
+
+        def add_window(turn: Array, total: Array) -> Array:
+            if first_window is not None:
+                turn = lax.rem(turn + first_window, jnp.asarray(windows, I32))
+            terms = products(begin + walk.width * turn, end)
+            for j in range(0, walk.width, walk.step):
+                total = wide_step(total, terms[j : j + walk.step])
+            return total
+
+        start = zeros if initial is None else lax.select(piece == 0, initial, zeros)
+        return _repeat(0, windows, add_window, start)
+
+    def chain(first: Index, end: Index, partial_sum: Callable[[Index], Array]) -> Array:
+        return _repeat(first, end, lambda i, total: add(total, partial_sum(i)), zeros)
+
+    def slice_sum(number: Index) -> Array:
+        first, end = look_up(walk.first_pieces, number), look_up(walk.first_pieces, number + 1)
+        return chain(first, end, piece_sum)
+
+    pieces, slices = len(walk.edges) - 1, len(walk.first_pieces) - 1
+    if pieces == 1:
+        return piece_sum(0)
+    return chain(0, slices, piece_sum if pieces == slices else slice_sum)
 
 
 def block_product(
     operands: Sequence[Array],
-    corners: Sequence[Sequence[Any]],
+    corner: Corner,
     block: Block,
-    order: Order,
-    first_window: Array | None,
+    walk: Walk,
+    first_window: Index | None,
     load: Load,
     transposed: bool,
 ) -> Array:
-    """The `block` of `a @ b + bias` that begins, in each operand, at its corner. `a` is loaded already."""
-    (a, b, *bias), (a_corner, b_corner, bias_corner) = operands, corners
-    depth, width, strip = a.shape[-1], window_width(order), min(STRIP, block.columns)
-    shape = (block.matrices, cdiv(block.columns, strip), block.rows, strip)
-    spans = [span for span in (order.span, order.inner_span) if span and span < depth]
-    ragged = any(length % width for length in (depth, *spans))
-    b_sizes = (block.matrices, width, block.columns)
-    if transposed:
-        b = _interleave(
-            read_slice(b, [b_corner[0], b_corner[2], 0], (1, block.columns, depth))[0], strip
-        )
-        b_corner, b_sizes = [0, 0, 0], (shape[1], width, strip)
-    read_a = _window_reader(a, 2, a_corner, (block.matrices, block.rows, width), loaded, ragged)
-    read_b = _window_reader(b, 1, b_corner, b_sizes, load, ragged)
+    """The `block` of `a @ b + bias` that begins at `corner`. `a` is loaded already."""
+    a, b, *bias = operands
+    strip = min(STRIP, block.columns)
+    strips = cdiv(block.columns, strip)
+    shape = (block.matrices, strips, block.rows, strip)  # Of the accumulators.
 
-    def products(k: Array, end: Any) -> list[Array]:
+    a_sizes = (block.matrices, block.rows, walk.width)
+    read_a = _window_reader(a, 2, (corner.a_matrix, corner.row, 0), a_sizes, loaded, walk.ragged)
+    if transposed:
+        own = read_slice(b, (corner.b_matrix, corner.column, 0), (1, block.columns, a.shape[-1]))
+        b = _interleave(own[0], strip)
+        b_corner: Sequence[Index] = (0, 0, 0)
+        b_sizes = (strips, walk.width, strip)
+    else:
+        b_corner = (corner.b_matrix, 0, corner.column)
+        b_sizes = (block.matrices, walk.width, block.columns)
+    read_b = _window_reader(b, 1, b_corner, b_sizes, load, walk.ragged)
+
+    def products(k: Array, end: Index) -> list[Array]:
         lefts = _spread_terms(materialize(read_a(k, end).astype(F64)), shape, (0, 2, None))
-        window = materialize(read_b(k, end)) if block.rows > FEW_ROWS else read_b(k, end)
+        window = read_b(k, end)
+        if block.rows > FEW_ROWS:
+            window = materialize(window)
         if transposed:
             rights = _spread_terms(window, shape, (1, None, 3))
         else:
             rights = _spread_terms(split_axis(window, 2, strip), shape, (0, None, 1, 3))
-        # A product of two float32 values is exact in float64, so a fused multiply-add changes nothing.
+        # A product of two float32 values is exact in float64, so fusing it changes nothing.
         return list(map(lax.mul, lefts, rights))
 
-    def chain(begin: Any, end: Any, total: Array) -> Array:
-        windows = _count(end - begin, width)
-
-        def add_window(i: Array, total: Array) -> Array:
-            turn = (
-                i if first_window is None else lax.rem(i + first_window, jnp.asarray(windows, I32))
-            )
-            terms = products(begin + width * turn, end)
-            for j in range(0, width, order.step):
-                total = wide_step(total, terms[j : j + order.step])
-            return total
-
-        return _repeat(windows, add_window, total)
-
-    def cut(spans: Sequence[int], begin: Any, end: Any, initial: Array) -> Array:
-        if not spans:
-            return chain(begin, end, initial)
-        span, zeros = spans[0], lax.full(shape, 0, F32)
-
-        def add_slice(i: Array, total: Array) -> Array:
-            k, start = begin + i * span, lax.select(i == 0, initial, zeros) if bias else zeros
-            return add(total, cut(spans[1:], k, jnp.minimum(k + span, end), start))
-
-        return _repeat(_count(end - begin, span), add_slice, zeros)
-
-    initial = lax.full(shape, 0, F32)
+    initial = None
     if bias:
-        own = read_slice(bias[0], bias_corner, (block.matrices, 1, block.columns))[:, 0]
-        initial = lax.broadcast_in_dim(split_axis(own, 1, strip), shape, (0, 1, 3))
-    total = cut(spans, 0, depth, initial)
-    return total.transpose(0, 2, 1, 3).reshape(block.matrices, block.rows, -1)[..., : block.columns]
+        sizes = (block.matrices, 1, block.columns)
+        own_bias = read_slice(bias[0], (corner.matrix, 0, corner.column), sizes)[:, 0]
+        initial = lax.broadcast_in_dim(split_axis(own_bias, 1, strip), shape, (0, 1, 3))
+    total = _follow(walk, products, first_window, initial, shape)
+    by_rows = total.transpose(0, 2, 1, 3).reshape(block.matrices, block.rows, -1)
+    return by_rows[..., : block.columns]

@@ -1,7 +1,8 @@
 """Sliding windows as plain data movement, for convolutions and pooling."""
 
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,35 +20,33 @@ class Window(NamedTuple):
 
     @property
     def reach(self) -> int:
+        """From the window's first element to its last."""
         return dilated(self.size, self.dilation)
 
     def count(self, length: int) -> int:
         """How many places the window takes along an axis of this length."""
-        return max(
-            0,
-            (dilated(length, self.input_dilation) + sum(self.padding) - self.reach) // self.stride
-            + 1,
-        )
+        padded = dilated(length, self.input_dilation) + sum(self.padding)
+        return max(0, (padded - self.reach) // self.stride + 1)
 
 
 def dilated(length: int, dilation: int) -> int:
     return max(0, (length - 1) * dilation + 1)
 
 
-def patches(x: Array, axes: Sequence[int], windows: Sequence[Window], fill: Any = 0) -> Array:
-    """Replaces each of `axes` with the window's places, and appends one axis of its elements, row-major."""
-    by_axis = dict(zip(axes, windows))
-    padding = [
-        (*w.padding, w.input_dilation - 1)
-        for w in (by_axis.get(i, Window(1)) for i in range(x.ndim))
-    ]
-    counts = {axis: window.count(x.shape[axis]) for axis, window in by_axis.items()}
-    shape = [counts.get(axis, size) for axis, size in enumerate(x.shape)]
+def patches(x: Array, axes: Sequence[int], windows: Sequence[Window], fill: float = 0) -> Array:
+    """Replaces each of `axes` with the window's places, and appends one axis of its elements.
+
+    The elements of a window are in row-major order.
+    """
+    shape = list(x.shape)
+    padding = [(0, 0, 0)] * x.ndim
+    for axis, window in zip(axes, windows):
+        shape[axis] = window.count(x.shape[axis])
+        padding[axis] = (*window.padding, window.input_dilation - 1)
     x = lax.pad(x, np.asarray(fill, x.dtype), padding)
-    for axis, window in by_axis.items():
-        offsets = (
-            np.arange(counts[axis])[:, None] * window.stride
-            + np.arange(window.size) * window.dilation
-        )
-        x = jnp.moveaxis(jnp.take(x, offsets.astype(np.int32), axis, mode="clip"), axis + 1, -1)
-    return x.reshape(*shape, int(np.prod([window.size for window in windows])))
+    for axis, window in zip(axes, windows):
+        corners = np.arange(shape[axis]) * window.stride
+        offsets = np.add.outer(corners, np.arange(window.size) * window.dilation)  # [places, size]
+        taken = jnp.take(x, offsets.astype(np.int32), axis, mode="clip")
+        x = jnp.moveaxis(taken, axis + 1, -1)
+    return x.reshape(*shape, math.prod(window.size for window in windows))

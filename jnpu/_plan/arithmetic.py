@@ -1,6 +1,6 @@
-"""How the user-level add, sub, mul and div cast their operands, and which operator they then call."""
+"""How the user-level add, sub, mul and div cast their operands, and which operator they call."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -23,10 +23,11 @@ from .._dtypes import (
     is_inexact,
 )
 from .._errors import DtypeError
-from .promotion import Operand, category, combine, default_dtype, promote
+from .promotion import Category, Operand, category, combine, default_dtype, promote
 from .routing import Route, route_op, route_real_div
 
 _DIVISIBLE = (BOOL, I8, U8, I16, I32, I64, *FLOATS, F64, C64, C128)
+_REAL_MODE, _TRUNC_MODE = 0, 1
 
 
 class Recipe(NamedTuple):
@@ -35,8 +36,8 @@ class Recipe(NamedTuple):
     Attributes:
         function: "add", "sub", "mul" or "div".
         rounding: "trunc" or "floor" of the quotient, or None.
-        scalar: what first happens to `b`. "reciprocal" inverts it before its cast, and
-            "float32 reciprocal" after. "snap" rounds it to `out` if that moves it by 2**-23 at most.
+        scalar: what first happens to the scalar. "reciprocal" inverts it before its cast, and
+            "float32 reciprocal" after. "snap" rounds it to `out` if that moves it 2**-23 at most.
     """
 
     function: str
@@ -45,74 +46,91 @@ class Recipe(NamedTuple):
     route: Route
     out: np.dtype
     rounding: str | None = None
-    scalar: str | None = None
+    scalar: Literal["reciprocal", "float32 reciprocal", "snap"] | None = None
 
-
-def _is_scalar(operand: Operand) -> bool:
-    return operand.kind.endswith("scalar")
+    @property
+    def refuses_zero(self) -> bool:
+        """Whether the operator fails on a zero divisor."""
+        return self.function == "div" and self.route.engine == "aicpu" and not is_inexact(self.b)
 
 
 def _common(a: Operand, b: Operand) -> np.dtype:
     """The dtype that operands are promoted to. A scalar does not widen it within its category."""
-    return (
-        default_dtype(combine(a, b))
-        if _is_scalar(a) or _is_scalar(b)
-        else promote(a.dtype, b.dtype)
-    )
+    if a.is_scalar or b.is_scalar:
+        return default_dtype(combine(a, b))
+    return promote(a.dtype, b.dtype)
 
 
 def linear_recipe(function: str, a: Operand, b: Operand, device: Device) -> Recipe:
     """Add, sub or mul."""
-    out, dtype, scalar = default_dtype(combine(a, b)), _common(a, b), None
+    out = default_dtype(combine(a, b))
+    dtype = _common(a, b)
     if function == "sub" and dtype == BOOL:
         raise DtypeError("Booleans cannot be subtracted. Cast them to an integer dtype.")
     route = route_op(function, dtype, device)
-    if _is_scalar(a) != _is_scalar(b) and dtype in (F16, BF16):
-        widens = device.soc.promotion.scalar_rules == "widen"
-        if widens or (function == "mul" and dtype == BF16):
-            dtype, scalar = F32, None if function == "mul" else "snap"
-            route = route if route.refusal else route_op(function, dtype, device)
-    return Recipe(function, dtype, dtype, route, out, scalar=scalar)
+    scalar_beside_16_bits = a.is_scalar != b.is_scalar and dtype in (F16, BF16)
+    widens = device.soc.promotion.scalar_rules == "widen" or (function == "mul" and dtype == BF16)
+    if not (scalar_beside_16_bits and widens):
+        return Recipe(function, dtype, dtype, route, out)
+    if not route.refusal:
+        route = route_op(function, F32, device)
+    return Recipe(function, F32, F32, route, out, scalar=None if function == "mul" else "snap")
 
 
 def real_div_recipe(
-    a: np.dtype, b: np.dtype, device: Device, mode: int | None, is_scalar: bool | None
+    a: np.dtype, b: np.dtype, device: Device, mode: int | None = None, is_scalar: bool | None = None
 ) -> Recipe:
     route = route_real_div(a, b, device.soc, mode, is_scalar)
     return Recipe("div", a, b, route, route.out_dtype)
 
 
+def _float_by_scalar(
+    a: np.dtype, b: np.dtype, device: Device, rounding: str | None
+) -> Recipe | None:
+    """The chip's own rule for a float tensor and a real scalar, if it has one."""
+    rules = device.soc.promotion
+    if rules.scalar_rules == "widen":
+        if is_float(b):
+            return Recipe("mul", F32, F32, route_op("mul", F32, device), F32, scalar="reciprocal")
+        return real_div_recipe(F32, F32, device, _REAL_MODE)
+    if not rules.mixed_float_division:
+        return None
+    if a == BF16 and b == F64 and rounding is None:
+        return real_div_recipe(a, F32, device, is_scalar=True)
+    if b in FLOATS and a != b:
+        return real_div_recipe(a, b, device, is_scalar=True)
+    return None
+
+
+def _division_dtype(a: Operand, b: Operand, device: Device, rounding: str | None) -> np.dtype:
+    """What both operands are cast to before RealDiv."""
+    common = _common(a, b)
+    if rounding and common == F64:
+        return F32
+    if b.is_scalar and is_float(common) and not is_float(a.dtype):
+        return F32
+    stays_int32 = {"never": False, "pairs": a.dtype == b.dtype == I32, "promoted": common == I32}
+    if is_inexact(common) or common == BOOL or stays_int32[device.soc.promotion.int32_division]:
+        return common
+    return F32
+
+
 def _real_division(a: Operand, b: Operand, device: Device, rounding: str | None) -> Recipe:
     """RealDiv with the casts of aclnnDiv and aclnnDivs, or of aclnnDivMod when it truncates."""
-    rules, common = device.soc.promotion, _common(a, b)
-    float_pair = a.dtype in FLOATS and b.dtype in FLOATS
-    if _is_scalar(b) and a.dtype in FLOATS and b.dtype.kind != "c":
-        if rules.scalar_rules == "widen" and is_float(b.dtype):
-            return Recipe("mul", F32, F32, route_op("mul", F32, device), F32, scalar="reciprocal")
-        if rules.scalar_rules == "widen":
-            return real_div_recipe(F32, F32, device, 0, None)
-        keeps_float32 = a.dtype == BF16 and b.dtype == F64 and rounding is None
-        if rules.mixed_float_division and (keeps_float32 or (float_pair and a.dtype != b.dtype)):
-            return real_div_recipe(a.dtype, F32 if keeps_float32 else b.dtype, device, None, True)
-    elif float_pair and rules.mixed_float_division:
-        return real_div_recipe(a.dtype, b.dtype, device, None, False)
-    stays_int32 = {"never": False, "pairs": a.dtype == b.dtype == I32, "promoted": common == I32}[
-        rules.int32_division
-    ]
-    if (rounding and common == F64) or (
-        _is_scalar(b) and is_float(common) and not is_float(a.dtype)
-    ):
-        dtype = F32
-    else:
-        dtype = common if is_inexact(common) or common == BOOL or stays_int32 else F32
-    return real_div_recipe(dtype, dtype, device, 1 if rounding else 0, None)
+    if a.dtype in FLOATS and b.is_scalar and b.dtype.kind != "c":
+        if recipe := _float_by_scalar(a.dtype, b.dtype, device, rounding):
+            return recipe
+    elif a.dtype in FLOATS and b.dtype in FLOATS and device.soc.promotion.mixed_float_division:
+        return real_div_recipe(a.dtype, b.dtype, device, is_scalar=False)
+    dtype = _division_dtype(a, b, device, rounding)
+    return real_div_recipe(dtype, dtype, device, _TRUNC_MODE if rounding else _REAL_MODE)
 
 
 def _rounded_division(a: Operand, b: Operand, device: Device, rounding: str) -> Recipe:
     """The FloorDiv and TruncateDiv operators, which are exact for integers."""
     native = device.soc.promotion.truncate_operator
     dtype = _common(a, b) if native else promote(a.dtype, b.dtype)
-    if dtype == BOOL or (native and _is_scalar(b) and dtype in FLOATS):
+    if dtype == BOOL or (native and b.is_scalar and dtype in FLOATS):
         dtype = F32
     if native and rounding == "floor" and dtype == I16:
         dtype = I32
@@ -130,9 +148,10 @@ def div_recipe(a: Operand, b: Operand, device: Device, rounding: str | None) -> 
         if rounding and dtype.kind == "c":
             raise DtypeError(f"rounding_mode={rounding!r} is not defined for {dtype}.")
     out = default_dtype(combine(a, b))
-    if category(out) < (1 if rounding else 2):
+    lowest_result = Category.INTEGER if rounding else Category.FLOAT
+    if category(out) < lowest_result:
         out = F32
-    if _is_scalar(a):  # Only the divisor has scalar rules; a scalar dividend becomes a tensor.
+    if a.is_scalar:  # Only the divisor has scalar rules; a scalar dividend becomes a tensor.
         a = Operand(out, "tensor")
     if rounding == "floor" or (rounding and soc.promotion.truncate_operator):
         recipe = _rounded_division(a, b, device, rounding)

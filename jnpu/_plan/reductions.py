@@ -4,7 +4,7 @@ import functools
 
 from .._chips.device import Device
 from .._chips.soc import Basis, Soc, weakest
-from .._order.order import Order, cdiv, power_of_two_at_least, round_up
+from .._order.order import Order, TreeKind, cdiv, power_of_two_at_least, round_up
 from .plan import Stage
 
 
@@ -61,34 +61,15 @@ def softmax_stage(device: Device, terms: int, rows: int) -> Stage:
     )
 
 
-def norm_stage(device: Device, terms: int, name: str) -> Stage:
+def norm_stages(device: Device, terms: int, centres: bool) -> tuple[Stage, ...]:
+    """The sum of the squares, after that of the row itself if the norm `centres` it."""
     soc = device.soc
-    order = Order(
-        lanes=soc.vector.lanes, tree="chain" if terms <= soc.vector.norm_chain_max else "fold"
-    )
-    basis = _basis(soc, "vector.norm_chain_max") if name == "rms_norm" else "assumed"
-    return Stage(
-        terms, (order,), name="the row", cause="One core adds the row, at every level.", basis=basis
-    )
-
-
-def attention_stage(device: Device, keys: int, heads: int) -> Stage:
-    """`heads` counts key-value heads over the whole batch."""
-    soc, rules = device.soc, device.soc.vector
-    shares = rules.attention_spans if device.level == 3 else max(1, soc.cube_cores // max(heads, 1))
-    span = round_up(cdiv(max(keys, 1), shares), rules.attention_block)
-    reason = (
-        "by their count alone" if device.level == 3 else "by how many cores the batch leaves free"
-    )
-    cause = (
-        f"Keys are cut into spans of {span}, {reason}."
-        if span < keys
-        else "One core takes all the keys."
-    )
-    order = Order(span, step=rules.attention_block)
-    return Stage(
-        keys, (order,), name="the keys", cause=cause, basis=_basis(soc, "vector.attention_spans")
-    )
+    tree: TreeKind = "chain" if terms <= soc.vector.norm_chain_max else "fold"
+    order = Order(lanes=soc.vector.lanes, tree=tree)
+    basis = "assumed" if centres else _basis(soc, "vector.norm_chain_max")
+    cause = "One core adds the row, at every level."
+    names = ("the row", "its squares") if centres else ("the squares",)
+    return tuple(Stage(terms, (order,), name=name, cause=cause, basis=basis) for name in names)
 
 
 def atomic_stage(

@@ -1,4 +1,4 @@
-"""Proves facts about index arrays by following them back to an `arange`."""
+"""Proves that a scatter's indices never collide, by following them back to an `arange`."""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +7,8 @@ import numpy as np
 from jax.extend.core import Literal
 
 from .frames import Frame, Node
+
+_MOVES = ("convert_element_type", "copy", "broadcast_in_dim", "transpose", "reshape", "squeeze")
 
 
 class Ramp(NamedTuple):
@@ -19,121 +21,137 @@ class Ramp(NamedTuple):
     exact: bool
 
 
-def _origin(frame: Frame, atom: Any) -> tuple[Node | None, np.ndarray | None]:
+def _origin(frame: Frame, atom: Any) -> Node | np.ndarray | None:
     """The node that makes `atom`, or its constant value, looking through calls."""
     if isinstance(atom, Literal):
-        return None, np.asarray(atom.val)
+        return np.asarray(atom.val)
     if node := frame.producers.get(atom):
         if node.callee is None:
-            return node, None
+            return node
         return _origin(node.callee, node.callee.jaxpr.outvars[node.eqn.outvars.index(atom)])
     if frame.caller and atom in frame.arguments:
         return _origin(frame.caller.frame, frame.arguments[atom])
     const = dict(zip(frame.jaxpr.constvars, frame.consts)).get(atom)
-    return None, None if const is None or isinstance(const, jax.core.Tracer) else np.asarray(const)
+    if const is None or isinstance(const, jax.core.Tracer):
+        return None
+    return np.asarray(const)
 
 
-def _operand(node: Node, position: int) -> tuple[Frame, Any]:
-    return node.frame, node.eqn.invars[position]
+def _operand(node: Node, position: int) -> Node | np.ndarray | None:
+    return _origin(node.frame, node.eqn.invars[position])
 
 
-def _constant(frame: Frame, atom: Any) -> np.ndarray | None:
-    node, value = _origin(frame, atom)
-    return _constant(*_operand(node, 0)) if node and node.name == "broadcast_in_dim" else value
+def _constant(origin: Node | np.ndarray | None) -> np.ndarray | None:
+    """The values that an array holds, if it is a constant or a broadcast of one."""
+    if not isinstance(origin, Node):
+        return origin
+    return _constant(_operand(origin, 0)) if origin.name == "broadcast_in_dim" else None
 
 
-def _never_true(frame: Frame, atom: Any) -> bool:
+def _all_zero(origin: Node | np.ndarray | None) -> bool:
+    values = _constant(origin)
+    return values is not None and not values.any()
+
+
+def _never_true(origin: Node | np.ndarray | None) -> bool:
     """Recognises the test with which indexing wraps negative indices."""
-    node, value = _origin(frame, atom)[0], _constant(frame, atom)
-    if node and node.name == "lt":
-        bound = _constant(*_operand(node, 1))
-        return bound is not None and not bound.any() and ramp(*_operand(node, 0)) is not None
-    return value is not None and not value.any()
+    if isinstance(origin, Node) and origin.name == "lt":
+        return _all_zero(_operand(origin, 1)) and _ramp(_operand(origin, 0)) is not None
+    return _all_zero(origin)
 
 
 def _long_axes(shape: tuple[int, ...]) -> list[int]:
     return [axis for axis, size in enumerate(shape) if size != 1]
 
 
-def ramp(frame: Frame, atom: Any) -> Ramp | None:
-    node, value = _origin(frame, atom)
-    if value is not None:
-        axes, flat = _long_axes(value.shape), value.ravel()
-        distinct = (
-            len(axes) == 1
-            and value.dtype.kind in "iu"
-            and len(np.unique(flat[flat >= 0])) == flat.size
-        )
-        return Ramp(axes[0], np.array_equal(flat, np.arange(flat.size))) if distinct else None
-    if node is None or node.outputs[0].dtype.kind not in "iu" or node.outputs[0].dtype.itemsize < 4:
+def _ramp_of_constant(values: np.ndarray) -> Ramp | None:
+    axes = _long_axes(values.shape)
+    flat = values.ravel()
+    if len(axes) != 1 or values.dtype.kind not in "iu":
         return None
-    if node.name == "iota":
-        return Ramp(node.params["dimension"], True)
-    if node.name == "select_n":
-        return ramp(*_operand(node, 1)) if _never_true(*_operand(node, 0)) else None
-    if node.name in ("add", "mul"):
-        for own, other in ((0, 1), (1, 0)):
-            step = _constant(*_operand(node, other))
-            if step is not None and step.size == 1 and step.item() >= (node.name == "mul"):
-                found = ramp(*_operand(node, own))
-                return found and Ramp(
-                    found.axis, found.exact and step.item() == (node.name == "mul")
-                )
+    if (flat < 0).any() or len(np.unique(flat)) < flat.size:
         return None
-    if node.name not in (
-        "convert_element_type",
-        "copy",
-        "broadcast_in_dim",
-        "transpose",
-        "reshape",
-        "squeeze",
-    ):
-        return None
-    found, before, after = ramp(*_operand(node, 0)), node.inputs[0].shape, node.outputs[0].shape
-    if found is None or before[found.axis] == 1:
+    return Ramp(axes[0], exact=np.array_equal(flat, np.arange(flat.size)))
+
+
+def _ramp_of_arithmetic(node: Node) -> Ramp | None:
+    """Adding a number from 0 up, or multiplying by one from 1 up, keeps a ramp."""
+    neutral = 1 if node.name == "mul" else 0
+    for own, other in ((0, 1), (1, 0)):
+        number = _constant(_operand(node, other))
+        if number is not None and number.size == 1 and number.item() >= neutral:
+            found = _ramp(_operand(node, own))
+            return found and Ramp(found.axis, found.exact and number.item() == neutral)
+    return None
+
+
+def _moved_axis(node: Node, axis: int) -> int | None:
+    """Where an axis of the operand lies in the result, if it stays whole."""
+    before, after = node.inputs[0].shape, node.outputs[0].shape
+    if before[axis] == 1:
         return None
     if node.name == "broadcast_in_dim":
-        return found._replace(axis=node.params["broadcast_dimensions"][found.axis])
+        return node.params["broadcast_dimensions"][axis]
     if node.name == "transpose":
-        return found._replace(axis=node.params["permutation"].index(found.axis))
-    if [before[i] for i in _long_axes(before)] != [after[i] for i in _long_axes(after)] or (
-        node.params.get("dimensions") and node.name == "reshape"
-    ):
+        return node.params["permutation"].index(axis)
+    if node.name == "reshape" and node.params["dimensions"]:
         return None
-    return found._replace(axis=_long_axes(after)[_long_axes(before).index(found.axis)])
+    old_axes, new_axes = _long_axes(before), _long_axes(after)
+    if [before[i] for i in old_axes] != [after[i] for i in new_axes]:
+        return None
+    return new_axes[old_axes.index(axis)]
 
 
-def index_parts(node: Node) -> Node | None:
-    """The node that joins the coordinates of a gather's or a scatter's indices, one operand for each."""
-    maker, shape = _origin(*_operand(node, 1))[0], node.inputs[1].shape
-    joins = maker and maker.name == "concatenate" and maker.params["dimension"] == len(shape) - 1
-    return maker if maker and joins and len(maker.inputs) == shape[-1] else None
+def _ramp(origin: Node | np.ndarray | None) -> Ramp | None:
+    if not isinstance(origin, Node):
+        return None if origin is None else _ramp_of_constant(origin)
+    dtype = origin.outputs[0].dtype
+    if dtype.kind not in "iu" or dtype.itemsize < 4:  # Narrow integers may have wrapped round.
+        return None
+    if origin.name == "iota":
+        return Ramp(origin.params["dimension"], exact=True)
+    if origin.name == "select_n":
+        return _ramp(_operand(origin, 1)) if _never_true(_operand(origin, 0)) else None
+    if origin.name in ("add", "mul"):
+        return _ramp_of_arithmetic(origin)
+    if origin.name in _MOVES and (found := _ramp(_operand(origin, 0))):
+        axis = _moved_axis(origin, found.axis)
+        return None if axis is None else Ramp(axis, found.exact)
+    return None
 
 
-def columns(node: Node) -> list[Ramp | None]:
+def _index_parts(node: Node) -> Node | None:
+    """The node that joins the coordinates of a gather's or a scatter's indices, one operand each."""
+    maker = _operand(node, 1)
+    shape = node.inputs[1].shape
+    if not isinstance(maker, Node) or maker.name != "concatenate":
+        return None
+    one_each = maker.params["dimension"] == len(shape) - 1 and len(maker.inputs) == shape[-1]
+    return maker if one_each else None
+
+
+def _columns(node: Node) -> list[Ramp | None]:
     """What is known of each coordinate in the indices of a gather or a scatter."""
     count = node.inputs[1].shape[-1]
-    if parts := index_parts(node):
-        return [ramp(*_operand(parts, i)) for i in range(count)]
-    return [ramp(*_operand(node, 1))] if count == 1 else [None] * count
+    if parts := _index_parts(node):
+        return [_ramp(_operand(parts, i)) for i in range(count)]
+    return [_ramp(_operand(node, 1))] if count == 1 else [None] * count
 
 
 def never_collides(node: Node) -> bool:
     """Whether a scatter provably writes each element at most once."""
-    numbers, (operand, indices, _) = node.params["dimension_numbers"], node.inputs
-    axes = [
-        axis
-        for axis in _long_axes(indices.shape[:-1])
-        if axis not in numbers.scatter_indices_batching_dims
-    ]
-    if node.params["unique_indices"] or not axes:
+    numbers = node.params["dimension_numbers"]
+    operand, indices, _ = node.inputs
+    update_axes = set(_long_axes(indices.shape[:-1])) - set(numbers.scatter_indices_batching_dims)
+    if node.params["unique_indices"] or not update_axes:
         return True
-    # Clipping can merge distinct indices, and windows that begin at distinct indices can overlap.
     clips = node.params["mode"] == jax.lax.GatherScatterMode.CLIP
-    told_apart = {
-        found.axis
-        for found, target in zip(columns(node), numbers.scatter_dims_to_operand_dims)
-        if found and target in numbers.inserted_window_dims
-        if not clips or (found.exact and indices.shape[found.axis] == operand.shape[target])
-    }
-    return told_apart.issuperset(axes)
+    told_apart = set()
+    for found, target in zip(_columns(node), numbers.scatter_dims_to_operand_dims):
+        # Windows that begin at distinct indices can overlap, and clipping can merge indices.
+        if found is None or target not in numbers.inserted_window_dims:
+            continue
+        in_range = found.exact and indices.shape[found.axis] == operand.shape[target]
+        if in_range or not clips:
+            told_apart.add(found.axis)
+    return told_apart >= update_axes

@@ -2,12 +2,14 @@
 
 import dataclasses
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from .._compat import Aval, abstract
+from .._dtypes import Spec
 from .._errors import ArgumentError
 from .frames import Frame
 
@@ -16,51 +18,44 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.number | np.bool_ | jax.ShapeDtypeStruct)
 
 
-def _identity(leaf: Any) -> Any:
+def identity(leaf: Any) -> Hashable:
     """What makes two static leaves the same: 1, 1.0 and True are not, nor are 0.0 and -0.0."""
+    if isinstance(leaf, float):
+        return type(leaf), repr(leaf)
     try:
-        return type(leaf), repr(leaf) if isinstance(leaf, float) else (hash(leaf), leaf)
+        hash(leaf)
     except TypeError:
         return object()  # It may have been changed in place, so it matches nothing.
+    return type(leaf), leaf
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Skeleton:
-    """A pytree without its arrays. Hashable, so it can key a cache or leave a `jit`."""
+    """A pytree without its arrays, which are None in `leaves`. Hashable, so it can leave a `jit`."""
 
     treedef: Any
-    identities: tuple[Any, ...]
+    identities: tuple[Hashable, ...]
     leaves: tuple[Any, ...] = dataclasses.field(compare=False)
-
-    @property
-    def holds_objects(self) -> bool:
-        """Whether a leaf is an object that can change while it still compares equal."""
-        unchanging = (types.FunctionType, types.NoneType, type, jax.stages.Wrapped)
-        return any(
-            type(leaf).__hash__ is object.__hash__ and not isinstance(leaf, unchanging)
-            for leaf in self.leaves
-        )
 
     def fill(self, arrays: Sequence[Any]) -> Any:
         remaining = iter(arrays)
-        return self.treedef.unflatten(
-            [next(remaining) if leaf is None else leaf for leaf in self.leaves]
-        )
+        leaves = [next(remaining) if leaf is None else leaf for leaf in self.leaves]
+        return self.treedef.unflatten(leaves)
 
 
 def split(tree: Any) -> tuple[Skeleton, list[Any]]:
     leaves, treedef = jax.tree.flatten(tree)
     static = tuple(None if is_array(leaf) else leaf for leaf in leaves)
-    identities = tuple(None if leaf is None else _identity(leaf) for leaf in static)
+    identities = tuple(None if leaf is None else identity(leaf) for leaf in static)
     return Skeleton(treedef, identities, static), [leaf for leaf in leaves if is_array(leaf)]
 
 
 def as_pytree(fn: Callable[..., Any]) -> Callable[..., Any]:
     """A bound method with its object made visible, so that the object's arrays are traced."""
-    return (
-        jax.tree_util.Partial(fn.__func__, fn.__self__) if isinstance(fn, types.MethodType) else fn
-    )
+    if isinstance(fn, types.MethodType):
+        return jax.tree_util.Partial(fn.__func__, fn.__self__)
+    return fn
 
 
 def split_call(
@@ -73,7 +68,7 @@ def split_call(
 
 
 def as_jit_takes_it(array: Any) -> Any:
-    """A JAX function sees NumPy's 64-bit arrays as JAX's settings have them, but no integer may be lost."""
+    """NumPy's 64-bit arrays are narrowed as JAX's settings say, but no integer may be lost."""
     if not isinstance(array, np.ndarray | np.generic):
         return array
     array = np.asarray(array)
@@ -85,6 +80,17 @@ def as_jit_takes_it(array: Any) -> Any:
     return narrowed
 
 
+def aval_of(array: Any) -> Aval:
+    """The type of an array or of a stand-in for one, with its sharding and its 64 bits."""
+    if isinstance(array, jax.Array):
+        return jax.typeof(array)
+    if isinstance(array, jax.ShapeDtypeStruct) and array.sharding is not None:
+        return jax.typeof(array).update(dtype=array.dtype)
+    if is_array(array):
+        return abstract(Spec.of(array))
+    return array
+
+
 class Traced(NamedTuple):
     frame: Frame
     outputs: Skeleton
@@ -94,18 +100,15 @@ class Traced(NamedTuple):
 
 def trace(call: Skeleton, arrays: Sequence[Any]) -> Traced:
     """Traces the call that `split_call` took apart. `arrays` need only shapes and dtypes."""
-    skeletons = []
+    seen: list[tuple[Skeleton, bool]] = []
 
     def flat(*arrays: Any) -> list[Any]:
         fn, args, kwargs = call.fill(arrays)
         skeleton, outputs = split(fn(*args, **kwargs))
         known = set(map(id, (*arrays, *outputs)))
-        skeletons.append((skeleton, any(id(x) not in known for x in split((fn, args, kwargs))[1])))
+        _, held_afterwards = split((fn, args, kwargs))
+        seen.append((skeleton, any(id(x) not in known for x in held_afterwards)))
         return outputs
 
-    # As abstract values, 64-bit arrays are not narrowed.
-    avals = [
-        jax.typeof(x) if isinstance(x, jax.Array) else jax.core.ShapedArray(x.shape, x.dtype)
-        for x in arrays
-    ]
-    return Traced(Frame(jax.make_jaxpr(flat)(*avals)), *skeletons[0])
+    program = jax.make_jaxpr(flat)(*map(aval_of, arrays))
+    return Traced(Frame(program), *seen[0])

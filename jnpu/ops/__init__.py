@@ -8,10 +8,12 @@ from ._arithmetic import add, div, mul, real_div, sub
 from ._attention import attention
 from ._collectives import all_reduce, reduce_scatter
 from ._conv import conv2d
+from ._cumsum import cumsum
 from ._matmul import matmul
-from ._reduce import cumsum, mean, sum
-from ._rowwise import layer_norm, log_softmax, rms_norm, softmax
+from ._norm import layer_norm, rms_norm
 from ._scatter import index_add, scatter_add
+from ._softmax import log_softmax, softmax
+from ._sum import mean, sum
 
 __all__ = [
     "add",

@@ -1,15 +1,16 @@
 """add, sub, mul and div with each chip's promotion and scalar rules, and the RealDiv operator."""
 
-from __future__ import annotations
-
+import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
+from .._axes import Axes
 from .._chips.device import Device, checked_device
 from .._dtypes import BOOL, F32, F64, I64, Spec, as_operand, is_inexact
 from .._errors import ArgumentError, DivisionByZeroError, whole_number
@@ -20,33 +21,81 @@ from .._plan.plan import Plan, Signature
 from .._plan.promotion import Operand, describe, promote
 from .._source import located
 from ._call import with_rank
-from ._elementwise import cast, engine_mode
-from ._elementwise_grad import tangent_of
-from ._primitive import Launch, Op, broadcast
-
-if TYPE_CHECKING:
-    import chex
+from ._elementwise import cast, tangent_of
+from ._kernels import engine_mode
+from ._op import Arrays, Context, Op, Specs, Tangents, broadcast
 
 _MAX_RANK = 8
+_INTEGER_FUNCTIONS = {"add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply}
+
+
+@dataclasses.dataclass(frozen=True)
+class Arithmetic(Op):
+    """`name` is "add", "sub", "mul", "div" or "real_div". The last three fields are its keywords."""
+
+    name: str
+    left: Operand
+    right: Operand
+    rounding_mode: str | None = None
+    mode: int | None = None
+    is_scalar: bool | None = None
+
+    def check(self, device: Device, operands: Specs) -> Signature:
+        recipe = _recipe(self, device)
+        return Signature(Spec(broadcast(*(x.shape for x in operands)), recipe.out), recipe.route)
+
+    def axes(self, operands: Specs) -> Axes:
+        return Axes.aligned([len(x.shape) for x in operands])
+
+    def check_values(self, device: Device, operands: Arrays) -> None:
+        """With the values at hand, a zero divisor is a Python error, not a failed computation."""
+        recipe = _recipe(self, device)
+        if recipe.refuses_zero:
+            plan = self.plan(device, list(map(Spec.of, operands)))
+            divisors = np.asarray(operands[1]).astype(recipe.b)
+            if 0 not in plan.output.shape and not divisors.all():
+                raise _zero_divisor_error(plan)
+
+    def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
+        a, b = operands
+        recipe = _recipe(self, plan.device)
+        mode = engine_mode(plan)
+        if recipe.scalar == "reciprocal":
+            b = _reciprocal(elementwise.cast(b, F64), F64, Mode())
+        a = _prepared(a, self.left, recipe.a, recipe, mode)
+        b = _prepared(b, self.right, recipe.b, recipe, mode)
+        if recipe.scalar == "float32 reciprocal":
+            b = _reciprocal(b, F32, mode)
+        if recipe.refuses_zero:
+            b = _guarded(b, _zero_divisor_error(plan))
+        if is_inexact(recipe.route.out_dtype):
+            return elementwise.cast(_float_result(recipe, a, b, mode), recipe.out, mode.saturate)
+        return elementwise.cast(_integer_result(recipe, a, b), recipe.out)
+
+    def jvp(
+        self, context: Context, result: Array, operands: Arrays, tangents: Tangents
+    ) -> Array | None:
+        if self.rounding_mode:
+            return None
+        # A scalar that the forward pass keeps in float32 must not be rounded to 16 bits here.
+        wide = promote(result.dtype, F32)
+        operands = [cast(context, x, wide) for x in operands]
+        tangents = [None if x is None else cast(context, x, wide) for x in tangents]
+        function = self.name.removeprefix("real_")
+        tangent = tangent_of(context, function, cast(context, result, wide), operands, tangents)
+        return cast(context, tangent, result.dtype)
 
 
 @functools.lru_cache(maxsize=4096)
-def _recipe(device: Device, *, name: str, kinds: tuple[Operand, Operand], entry: Any) -> Recipe:
-    a, b = kinds
-    if name == "real_div":
-        return real_div_recipe(a.dtype, b.dtype, device, *entry)
-    return div_recipe(a, b, device, entry) if name == "div" else linear_recipe(name, a, b, device)
+def _recipe(op: Arithmetic, device: Device) -> Recipe:
+    if op.name == "real_div":
+        return real_div_recipe(op.left.dtype, op.right.dtype, device, op.mode, op.is_scalar)
+    if op.name == "div":
+        return div_recipe(op.left, op.right, device, op.rounding_mode)
+    return linear_recipe(op.name, op.left, op.right, device)
 
 
-def _check(device: Device, a: Spec, b: Spec, **options: Any) -> Signature:
-    recipe = _recipe(device, **options)
-    return Signature(Spec(broadcast(a.shape, b.shape), recipe.out), recipe.route)
-
-
-def _zero_divisor_error(plan: Plan, recipe: Recipe) -> DivisionByZeroError | None:
-    """The error for a zero divisor, where the operator checks for one."""
-    if recipe.function != "div" or plan.engine != "aicpu" or is_inexact(recipe.b):
-        return None
+def _zero_divisor_error(plan: Plan) -> DivisionByZeroError:
     return DivisionByZeroError(
         f"{plan.op} of {', '.join(map(str, plan.inputs))} on {plan.device.soc}: a divisor is zero, "
         "and the AI CPU fails the whole call for that. Mask the zeros, or cast to float32."
@@ -62,179 +111,189 @@ def _guarded(divisor: Array, error: Exception) -> Array:
     def failing() -> Array:
         return jax.pure_callback(fail, jax.ShapeDtypeStruct((), BOOL))
 
-    return divisor + lax.cond(jnp.any(divisor == 0), failing, lambda: np.False_).astype(
-        divisor.dtype
-    )
+    # Adding the zero that the check gives keeps the compiler from dropping the check.
+    zero = lax.cond(jnp.any(divisor == 0), failing, lambda: np.False_)
+    return divisor + zero.astype(divisor.dtype)
 
 
-def _integer_result(recipe: Recipe, a: Array, b: Array) -> Array:
-    if recipe.function != "div":
-        return {"add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply}[recipe.function](a, b)
-    result = elementwise.integer_divide(a, b, recipe.rounding or "trunc")
-    if recipe.route.op == "truncate_div" and a.dtype == I64:
-        return jnp.where((b == 0) & (a >= 0) & (a < 2**63 - 1), 2**32 - 1, result)
-    return result
+def _reciprocal(x: Array, dtype: np.dtype, mode: Mode) -> Array:
+    return elementwise.apply("div", jnp.ones((), dtype), x, dtype=dtype, mode=mode)
 
 
 def _prepared(x: Array, operand: Operand, dtype: np.dtype, recipe: Recipe, mode: Mode) -> Array:
     """An operand after its cast and, if it is the scalar, after the chip's scalar rule."""
     value = elementwise.cast(x, dtype, mode.saturate)
-    if recipe.scalar == "snap" and operand.kind.endswith("scalar"):
+    if recipe.scalar == "snap" and operand.is_scalar:
         rounded = elementwise.cast(elementwise.cast(value, recipe.out), F32)
         return jnp.where(abs(rounded - value) <= 2.0**-23, rounded, value)
     return value
 
 
-def _kernel(plan: Plan, a: Array, b: Array, **options: Any) -> Array:
-    recipe, mode = _recipe(plan.device, **options), engine_mode(plan, plan.op)
-    if recipe.scalar == "reciprocal":
-        b = elementwise.apply(
-            "div", jnp.ones((), F64), elementwise.cast(b, F64), dtype=F64, mode=Mode()
-        )
-    a, b = (
-        _prepared(*each, recipe, mode)
-        for each in zip((a, b), options["kinds"], (recipe.a, recipe.b))
-    )
-    if recipe.scalar == "float32 reciprocal":
-        b = elementwise.apply("div", jnp.ones((), F32), b, dtype=F32, mode=mode)
+def _float_result(recipe: Recipe, a: Array, b: Array, mode: Mode) -> Array:
     dtype = recipe.route.out_dtype
-    if error := _zero_divisor_error(plan, recipe):
-        b = _guarded(b, error)
-    if not is_inexact(dtype):
-        return elementwise.cast(_integer_result(recipe, a, b), recipe.out)
     a, b = (x if is_inexact(x.dtype) else elementwise.cast(x, dtype) for x in (a, b))
-    # RealDiv's caller truncates a finished quotient; FloorDiv and TruncateDiv round their float32 one.
-    inner = promote(dtype, F32) if recipe.rounding and recipe.route.op != "real_div" else dtype
-    result = elementwise.apply(recipe.function, a, b, dtype=inner, mode=mode)
-    if recipe.rounding:
-        result = elementwise.cast(
-            elementwise.round_to_integer(result, recipe.rounding), dtype, mode.saturate
-        )
-    return elementwise.cast(result, recipe.out, mode.saturate)
+    if not recipe.rounding:
+        return elementwise.apply(recipe.function, a, b, dtype=dtype, mode=mode)
+    # RealDiv's caller truncates a finished quotient; FloorDiv and TruncateDiv round a float32 one.
+    inner = dtype if recipe.route.op == "real_div" else promote(dtype, F32)
+    quotient = elementwise.apply(recipe.function, a, b, dtype=inner, mode=mode)
+    whole = elementwise.round_to_integer(quotient, recipe.rounding)
+    return elementwise.cast(whole, dtype, mode.saturate)
 
 
-arithmetic_p = Op("arithmetic", check=_check, kernel=_kernel)
+def _integer_result(recipe: Recipe, a: Array, b: Array) -> Array:
+    if recipe.function != "div":
+        return _INTEGER_FUNCTIONS[recipe.function](a, b)
+    result = elementwise.integer_divide(a, b, recipe.rounding or "trunc")
+    if recipe.route.op == "truncate_div" and a.dtype == I64:
+        # For a zero divisor, this kernel sets only the low half of the result.
+        return jnp.where((b == 0) & (a >= 0) & (a < 2**63 - 1), 2**32 - 1, result)
+    return result
 
 
-@arithmetic_p.def_impl
-def _run_eagerly(a: Array, b: Array, **params: Any) -> Array:
-    """With the values at hand, a zero divisor can be a Python error instead of a failed computation."""
-    recipe = _recipe(params["device"], **dict(params["options"]))
-    if recipe.route.engine == "aicpu":
-        plan = arithmetic_p.plan((a, b), params)
-        error = _zero_divisor_error(plan, recipe)
-        if error and 0 not in plan.output.shape and not np.asarray(b).astype(recipe.b).all():
-            raise error
-    return arithmetic_p.run_compiled(a, b, **params)
+def _tensor(x: Any) -> tuple[Array, Operand]:
+    array = as_operand(x)
+    return array, Operand(array.dtype, "tensor")
 
 
-@arithmetic_p.define_jvp
-def _jvp(
-    launch: Launch, result: Array, operands: Any, tangents: Any, **options: Any
-) -> Array | None:
-    if _recipe(launch.device, **options).rounding:
-        return None
-    # A scalar that the forward pass keeps in float32 must not be rounded to 16 bits here.
-    wide = promote(result.dtype, F32)
-    operands, tangents = (
-        [None if x is None else cast(launch, x, wide) for x in xs] for xs in (operands, tangents)
-    )
-    tangent = tangent_of(
-        launch,
-        options["name"].removeprefix("real_"),
-        cast(launch, result, wide),
-        operands,
-        tangents,
-    )
-    return cast(launch, tangent, result.dtype)
-
-
-def _operand(x: Any, scalars: bool) -> tuple[Array, Operand]:
-    """The array and its description. A scalar keeps all its bits until the chip's rule rounds it."""
-    if not (scalars and isinstance(x, bool | int | float | complex | np.generic)):
+def _tensor_or_scalar(x: Any) -> tuple[Array, Operand]:
+    """A scalar keeps all its bits until the chip's rule rounds it."""
+    if not isinstance(x, bool | int | float | complex | np.generic):
         array = as_operand(x)
-        return array, describe(array) if scalars else Operand(array.dtype, "tensor")
+        return array, describe(array)
     if isinstance(x, int) and not -(2**63) <= x < 2**63:
         raise ArgumentError(f"The scalar {x} does not fit in int64.")
     return as_operand(np.asarray(x)), describe(x)
 
 
-def _call(name: str, a: Any, b: Any, device: Device, entry: Any = None) -> Array:
+def _check_fits(number: object, dtype: np.dtype, name: str, device: Device) -> None:
+    if type(number) is not int or dtype.kind not in "iu":
+        return
+    lowest = -(2 ** (8 * dtype.itemsize - 1))  # As in torch, unsigned ones wrap small negatives.
+    if not lowest <= number <= np.iinfo(dtype).max:
+        raise ArgumentError(
+            f"{name} on {device.soc} casts the scalar {number} to {dtype}, where it does not fit."
+        )
+
+
+def _call(name: str, first: Any, second: Any, device: Device, **options: Any) -> Array:
     with located():
-        numbers = a, b
-        (a, left), (b, right) = (_operand(x, scalars=name != "real_div") for x in numbers)
-        if left.kind == "numpy scalar" and right.kind.endswith("scalar"):
+        read = _tensor if name == "real_div" else _tensor_or_scalar
+        a, left = read(first)
+        b, right = read(second)
+        if left.kind == "numpy scalar" and right.is_scalar:
             left = left._replace(kind="0-d")
-        launch, rank = Launch(checked_device(device)), max(a.ndim, b.ndim)
+        context = Context(checked_device(device))
+        rank = max(a.ndim, b.ndim)
         if rank > _MAX_RANK:
             raise ArgumentError(
                 f"{name} of {Spec.of(a)} and {Spec.of(b)}: the rank may be at most {_MAX_RANK}."
             )
-        a, b = with_rank(a, rank), with_rank(b, rank)
-        options = {"name": name, "kinds": (left, right), "entry": entry}
-        result, recipe = arithmetic_p(launch, a, b, **options), _recipe(device, **options)
-        for number, dtype in zip(numbers, (recipe.a, recipe.b)):
-            if (
-                type(number) is int
-                and dtype.kind in "iu"
-                and not -(2 ** (8 * dtype.itemsize - 1)) <= number <= np.iinfo(dtype).max
-            ):
-                raise ArgumentError(
-                    f"{name} on {device.soc} casts the scalar {number} to {dtype}, where it does not fit."
-                )
+        op = Arithmetic(name, left, right, **options)
+        result = op(context, with_rank(a, rank), with_rank(b, rank))
+        recipe = _recipe(op, device)
+        _check_fits(first, recipe.a, name, device)
+        _check_fits(second, recipe.b, name, device)
         return result
 
 
-def add(a: chex.Numeric, b: chex.Numeric, *, device: Device) -> Array:
+def add(a: ArrayLike, b: ArrayLike, *, device: Device) -> Array:
     """`a + b` with torch's promotion.
 
     Beside a 16-bit tensor, a scalar is first rounded to that dtype, except on the 950 family, which
-    adds in float32. Python numbers, weakly typed 0-d arrays and NumPy scalars are scalars. As an
-    argument of `jit`, a Python float is rounded to float32 and a NumPy scalar becomes a tensor.
+    adds in float32.
+
+    Args:
+        a, b: tensors or scalars. Python numbers, weakly typed 0-d arrays and NumPy scalars are
+            scalars. As an argument of `jit`, a Python float is rounded to float32 and a NumPy
+            scalar becomes a tensor.
+        device: the chip.
+
+    Example:
+        >>> import jnpu, numpy as np
+        >>> x = np.float16([1024])
+        >>> [jnpu.ops.add(x, 0.5001, device=jnpu.Device(chip)).item() for chip in ("910b", "950")]
+        [1024.0, 1025.0]
     """
     return _call("add", a, b, device)
 
 
-def sub(a: chex.Numeric, b: chex.Numeric, *, device: Device) -> Array:
-    """`a - b`, with the rules of `add`."""
+def sub(a: ArrayLike, b: ArrayLike, *, device: Device) -> Array:
+    """`a - b`, with the rules of `add`.
+
+    Args:
+        a, b, device: as for `add`.
+
+    Example:
+        >>> import jnpu, numpy as np
+        >>> print(jnpu.ops.sub(np.int32([3]), 0.5, device=jnpu.Device("ascend910b")))
+        [2.5]
+    """
     return _call("sub", a, b, device)
 
 
-def mul(a: chex.Numeric, b: chex.Numeric, *, device: Device) -> Array:
-    """`a * b` with torch's promotion. A scalar stays float32, except beside float16 on chips before the 950."""
+def mul(a: ArrayLike, b: ArrayLike, *, device: Device) -> Array:
+    """`a * b` with torch's promotion. A scalar stays float32, except beside float16 before the 950.
+
+    Args:
+        a, b, device: as for `add`.
+
+    Example:
+        >>> import jnpu, numpy as np
+        >>> x = np.float16([0.5])
+        >>> [jnpu.ops.mul(x, 1e5, device=jnpu.Device(chip)).item() for chip in ("910b", "950")]
+        [inf, 49984.0]
+    """
     return _call("mul", a, b, device)
 
 
-def div(
-    a: chex.Numeric, b: chex.Numeric, *, device: Device, rounding_mode: str | None = None
-) -> Array:
-    """`torch.div` as the chip computes it. `rounding_mode` is None, "trunc" or "floor".
+def div(a: ArrayLike, b: ArrayLike, *, device: Device, rounding_mode: str | None = None) -> Array:
+    """`torch.div` as the chip computes it.
 
     The 950 family multiplies by the reciprocal of a float scalar, so float32 `5 / 3.0` differs from
     `5 / 3` there. Older chips truncate most integers through float32, which is inexact above 2**24.
+
+    Args:
+        a, b, device: as for `add`.
+        rounding_mode: None, "trunc" or "floor".
+
+    Example:
+        >>> import jnpu, numpy as np
+        >>> x, device = np.float32([5]), jnpu.Device("ascend950")
+        >>> print(jnpu.ops.div(x, 3, device=device), jnpu.ops.div(x, 3.0, device=device))
+        [1.6666666] [1.6666667]
     """
     if rounding_mode not in (None, "trunc", "floor"):
         raise ArgumentError(
             f"rounding_mode={rounding_mode!r} is not defined. Use None, 'trunc' or 'floor'."
         )
-    return _call("div", a, b, device, rounding_mode)
+    return _call("div", a, b, device, rounding_mode=rounding_mode)
 
 
 def real_div(
-    a: chex.Numeric,
-    b: chex.Numeric,
+    a: ArrayLike,
+    b: ArrayLike,
     *,
     device: Device,
     mode: int | None = None,
     is_scalar: bool | None = None,
 ) -> Array:
-    """The low-level RealDiv operator, which casts nothing. Give `mode`, `is_scalar` or neither.
+    """The low-level RealDiv operator, which casts nothing.
 
     The entry point picks only the output dtype: mode 1 does not truncate a float quotient.
     `jnpu.route("real_div", ...)` shows the dtype and the engine.
+
+    Args:
+        a, b: tensors.
+        device: the chip.
+        mode, is_scalar: the entry point. Give one of them, or neither.
+
+    Example:
+        >>> import jnpu, numpy as np
+        >>> a, b = np.int32([7]), np.int32([2])
+        >>> [jnpu.ops.real_div(a, b, device=jnpu.Device(chip)).item() for chip in ("910b", "950")]
+        [3.5, 3]
     """
-    entry = (
-        None if mode is None else whole_number("mode", mode),
-        None if is_scalar is None else bool(is_scalar),
-    )
-    return _call("real_div", a, b, device, entry)
+    mode = None if mode is None else whole_number("mode", mode)
+    is_scalar = None if is_scalar is None else bool(is_scalar)
+    return _call("real_div", a, b, device, mode=mode, is_scalar=is_scalar)

@@ -1,171 +1,170 @@
 """Convolution, as a matmul over patches."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
+from .._axes import Action, Axes, Label
 from .._chips.device import Device
-from .._dtypes import Spec, as_dtype
+from .._dtypes import F32, Spec, as_dtype
 from .._errors import ArgumentError, whole_number
+from .._order.additions import load_term
 from .._order.cube import contract
-from .._order.execute import load_term, merge, split_axis
-from .._order.order import Order
 from .._order.windows import Window, dilated, patches
 from .._plan.matmul import conv_stage
 from .._plan.plan import Plan, Signature, Stage
+from .._plan.promises import Claim
 from .._plan.promotion import promote
 from .._plan.routing import cube_format, route_op
-from ._call import launch_op
-from ._elementwise import cast, product_rule
-from ._matmul import cube_load
-from ._primitive import Launch, Op, broadcast
-from ._reduce import finish, require_modelled, unbroadcast
+from ._call import Key, call_op
+from ._elementwise import cast, product_tangent
+from ._kernels import cube_load, finish, require_modelled
+from ._op import Arrays, Context, Op, Specs, Tangents, broadcast
+from ._sum import unbroadcast
 
-if TYPE_CHECKING:
-    import chex
-
-Windows = tuple[Window, ...]
 Pair = int | tuple[int, int]
 
 
-def _check(
-    device: Device, x: Spec, w: Spec, *bias: Spec, windows: Windows, dtype: Any, **_: Any
-) -> Signature:
-    for operand in (x, w, *bias, Spec((), dtype)):
-        require_modelled(operand.dtype)
-    core = len(windows) + 2
-    places = [window.count(size) for window, size in zip(windows, x.shape[1 - core : -1])]
-    shape = (
-        *broadcast(*(y.shape[:-core] for y in (x, w, *bias))),
-        x.shape[-core],
-        *places,
-        w.shape[-1],
-    )
-    return Signature(Spec(shape, dtype), route_op("conv2d", promote(x.dtype, w.dtype), device))
+class Groups(NamedTuple):
+    """Into how many groups the features, or the samples, are divided. One of the two is 1."""
+
+    features: int
+    samples: int = 1
 
 
-def _stages(
-    device: Device, x: Spec, w: Spec, *_: Spec, windows: Windows, name: str, **__: Any
-) -> tuple[Stage, ...]:
-    form = cube_format("conv2d", promote(x.dtype, w.dtype), device)
-    return (
-        conv_stage(
-            device, form, math.prod(w.shape[-len(windows) - 2 : -1]), name == "conv_backward"
-        ),
-    )
+@dataclasses.dataclass(frozen=True)
+class Conv(Op):
+    """Takes `x[..., groups, N, *space, C]`, `w[..., groups, *window, C, O]` and maybe a bias.
 
+    `name` is "conv", or "conv_backward" for the gradient of the weights.
+    """
 
-def _kernel(
-    plan: Plan, x: Array, w: Array, *bias: Array, windows: Windows, key: Any, **_: Any
-) -> Array:
-    core, stage, dtype = len(windows) + 2, plan.stages[0], promote(x.dtype, w.dtype)
-    load = cube_load(plan.device, cube_format("conv2d", dtype, plan.device), dtype)
-    rows = patches(x, range(x.ndim - core + 1, x.ndim - 1), windows).mT
-    rows = rows.reshape(*x.shape[:-core], math.prod(plan.output.shape[-core:-1]), stage.terms)
-    w = w.reshape(*w.shape[:-core], stage.terms, w.shape[-1])
-    if stage.races:
-        span, each = (
-            stage.order.span or 1,
-            dataclasses.replace(stage, orders=(Order(step=stage.order.step),)),
-        )
-        partials = contract(
-            jnp.moveaxis(split_axis(rows, -1, span), -2, -3), split_axis(w, -2, span), each, load
-        )
-        product = load_term(merge(partials, -3, "arrival", key))
-    else:
-        start = load_term(bias[0]).reshape(*bias[0].shape[:-core], 1, -1) if bias else None
-        product = contract(rows, w, stage, load, bias=start)
-    return finish(plan, product).reshape(product.shape[:-2] + plan.output.shape[-core:])
+    name: str
+    windows: tuple[Window, ...]
+    dtype: np.dtype
 
+    takes_key = True
 
-def _mixes(*specs: Spec, windows: Windows, **_: Any) -> list[tuple[int, ...]]:
-    core = len(windows) + 2
-    return [tuple(range(1 - core, 0)), tuple(range(-core, -1)), ()][: len(specs)]
+    @property
+    def core(self) -> int:
+        """How many of an operand's last axes belong to one convolution."""
+        return len(self.windows) + 2
 
+    def _space(self, x: Any) -> tuple[int, ...]:
+        return x.shape[1 - self.core : -1]
 
-# x[..., groups, N, *space, C], w[..., groups, *window, C, O], and maybe a bias.
-conv_p = Op("conv", check=_check, kernel=_kernel, stages=_stages, mixes=_mixes, may_race=True)
-conv_p.define_jvp(product_rule(conv_p))
+    def check(self, device: Device, operands: Specs) -> Signature:
+        for dtype in (*(operand.dtype for operand in operands), self.dtype):
+            require_modelled(dtype)
+        x, w = operands[:2]
+        groups = broadcast(*(operand.shape[: -self.core] for operand in operands))
+        places = map(Window.count, self.windows, self._space(x))
+        output = Spec((*groups, x.shape[-self.core], *places, w.shape[-1]), self.dtype)
+        return Signature(output, route_op("conv2d", promote(x.dtype, w.dtype), device))
 
+    def stages(self, device: Device, operands: Specs) -> tuple[Stage, ...]:
+        x, w = operands[:2]
+        operand_format = cube_format("conv2d", promote(x.dtype, w.dtype), device)
+        depth = math.prod(w.shape[-self.core : -1])
+        return (conv_stage(device, operand_format, depth, self.name == "conv_backward"),)
 
-@conv_p.define_transpose
-def _transpose(
-    launch: Launch, cotangent: Array, position: int, operands: Any, *, windows: Windows, **_: Any
-) -> Array:
-    x, w = operands
-    core, cotangent = len(windows) + 2, cast(launch, cotangent, promote(x.dtype, w.dtype))
-    back = []
-    for window, size, places in zip(
-        windows, x.shape[1 - core : -1], cotangent.shape[1 - core : -1]
-    ):
-        before = window.padding[0]
-        # How far the last window ends past the input; negative if it leaves some of it unread.
-        overhang = (
-            dilated(places, window.stride)
-            + window.reach
-            - 1
-            - before
-            - dilated(size, window.input_dilation)
-        )
+    def claim(self, device: Device, operands: Specs) -> Claim | None:
+        row = "weight_gradient" if self.name == "conv_backward" else "conv"
+        return Claim(row, math.prod(operands[1].shape[-self.core : -1]))
+
+    def axes(self, operands: Specs) -> Axes:
+        groups = range(len(operands[0].shape) - self.core)
+        space = [("space", axis) for axis in range(len(self.windows))]
+        window = [("window", axis) for axis in range(len(self.windows))]
+        output = (*groups, "n", *space, "o")
+        inputs = ((*groups, "n", *space, "c"), (*groups, *window, "c", "o"), output)
+        actions: dict[Label, Action] = {"c": Action.SUM}
+        actions |= dict.fromkeys(space, Action.WINDOW) | dict.fromkeys(window, Action.OTHER)
+        return Axes(inputs[: len(operands)], (output,), actions)
+
+    def for_witness(self, operands: Specs) -> tuple[Op, Specs]:
+        return dataclasses.replace(self, dtype=F32), operands
+
+    def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
+        x, w, *added = operands
+        (stage,) = plan.stages
+        dtype = promote(x.dtype, w.dtype)
+        load = cube_load(plan.device, cube_format("conv2d", dtype, plan.device), dtype)
+        space_axes = range(x.ndim - self.core + 1, x.ndim - 1)
+        rows = patches(x, space_axes, self.windows).mT  # [..., N, *places, window, C]
+        outputs = plan.output.shape[-self.core :]
+        rows = rows.reshape(*x.shape[: -self.core], math.prod(outputs[:-1]), stage.terms)
+        w = w.reshape(*w.shape[: -self.core], stage.terms, w.shape[-1])
+        bias = None
+        if added:
+            bias = load_term(added[0]).reshape(*added[0].shape[: -self.core], 1, -1)
+        product = contract(rows, w, stage, load, bias=bias, key=key)
+        return finish(plan, product).reshape(product.shape[:-2] + outputs)
+
+    def jvp(self, context: Context, result: Array, operands: Arrays, tangents: Tangents) -> Array:
+        return product_tangent(self, context, result, operands, tangents)
+
+    def transpose(
+        self, context: Context, cotangent: Array, position: int, operands: Sequence[Any]
+    ) -> Array:
+        x, w = operands
+        core = self.core
+        cotangent = cast(context, cotangent, promote(x.dtype, w.dtype))
+        geometry = (self.windows, self._space(x), self._space(cotangent))
         if position == 0:
-            padding = window.reach - 1 - before, window.reach - 1 - overhang
-            back.append(
-                Window(window.size, window.input_dilation, padding, window.stride, window.dilation)
-            )
-        else:
-            back.append(
-                Window(
-                    places,
-                    window.dilation,
-                    (before, overhang),
-                    window.input_dilation,
-                    window.stride,
-                )
-            )
-    if position == 0:
-        flipped = jnp.flip(w, range(-core, -2)).mT
-        return unbroadcast(
-            launch,
-            conv_p(launch, cotangent, flipped, name="conv", windows=tuple(back), dtype=x.dtype),
-            x,
-        )
-    x, cotangent = jnp.swapaxes(x, -core, -1), jnp.moveaxis(cotangent, -core, -2)
-    gradient = conv_p(
-        launch, x, cotangent, name="conv_backward", windows=tuple(back), dtype=w.dtype
+            op = Conv("conv", tuple(map(_window_for_input, *geometry)), x.dtype)
+            flipped = jnp.flip(w, range(-core, -2)).mT
+            return unbroadcast(context, op(context, cotangent, flipped), x)
+        # The samples are now the axis that is summed, and the cotangent is the window's weights.
+        op = Conv("conv_backward", tuple(map(_window_for_weights, *geometry)), w.dtype)
+        gradient = op(context, jnp.swapaxes(x, -core, -1), jnp.moveaxis(cotangent, -core, -2))
+        return unbroadcast(context, jnp.moveaxis(gradient, -core, -2), w)
+
+
+def _overhang(window: Window, size: int, places: int) -> int:
+    """How far the last window ends past the input; negative if it leaves some of it unread."""
+    covered = dilated(places, window.stride) + window.reach - 1
+    return covered - window.padding[0] - dilated(size, window.input_dilation)
+
+
+def _window_for_input(window: Window, size: int, places: int) -> Window:
+    """The flipped weights slide over the cotangent, whose elements stand a stride apart."""
+    before = window.reach - 1 - window.padding[0]
+    after = window.reach - 1 - _overhang(window, size, places)
+    return Window(
+        window.size, window.input_dilation, (before, after), window.stride, window.dilation
     )
-    return unbroadcast(launch, jnp.moveaxis(gradient, -core, -2), w)
+
+
+def _window_for_weights(window: Window, size: int, places: int) -> Window:
+    """The cotangent slides over the input, so stride and dilation trade places."""
+    padding = (window.padding[0], _overhang(window, size, places))
+    return Window(places, window.dilation, padding, window.input_dilation, window.stride)
+
+
+def _groups_first(x: Array, axis: int, count: int) -> Array:
+    """Divides `axis` into `count` groups, which become a new first axis."""
+    axis %= x.ndim
+    divided = x.reshape(*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
+    return jnp.moveaxis(divided, axis, 0)
 
 
 def convolve(
-    launch: Launch,
-    x: Array,
-    w: Array,
-    bias: Array | None,
-    windows: Windows,
-    groups: tuple[int, int],
-    dtype: Any,
-    name: str = "conv",
+    context: Context, op: Conv, x: Array, w: Array, bias: Array | None, groups: Groups
 ) -> Array:
-    """Convolves `x[N, *space, C]` with `w[*window, C, O]`, in (feature, batch) `groups`."""
-    features, batches = groups
-
-    def group_first(y: Array, axis: int, count: int) -> Array:
-        axis %= y.ndim
-        return jnp.moveaxis(
-            y.reshape(*y.shape[:axis], count, y.shape[axis] // count, *y.shape[axis + 1 :]), axis, 0
-        )
-
-    operands = [group_first(x, 0, batches) if batches > 1 else group_first(x, -1, features)]
-    operands.append(group_first(w, -1, features * batches))
+    """Convolves `x[N, *space, C]` with `w[*window, C, O]`."""
+    count = groups.features * groups.samples
+    divided_axis = 0 if groups.samples > 1 else -1
+    operands = [_groups_first(x, divided_axis, count), _groups_first(w, -1, count)]
     if bias is not None:
-        operands.append(group_first(bias.reshape(*(1,) * (x.ndim - 1), bias.size), -1, features))
-    result = jnp.moveaxis(conv_p(launch, *operands, name=name, windows=windows, dtype=dtype), 0, -2)
+        operands.append(_groups_first(bias.reshape(*(1,) * (x.ndim - 1), bias.size), -1, count))
+    result = jnp.moveaxis(op(context, *operands), 0, -2)  # [N, *places, groups, O / groups]
     return result.reshape(*result.shape[:-2], w.shape[-1])
 
 
@@ -176,74 +175,86 @@ def _pair(name: str, value: Any, least: int) -> list[int]:
     return [whole_number(name, one, least=least) for one in values]
 
 
+def _windows(
+    x: Array, w: Array, stride: Pair, padding: Pair | str, dilation: Pair
+) -> tuple[Window, ...]:
+    strides = _pair("stride", stride, 1)
+    dilations = _pair("dilation", dilation, 1)
+    if not isinstance(padding, str):
+        pads = [(one, one) for one in _pair("padding", padding, 0)]
+    elif padding.upper() in ("SAME", "VALID"):
+        reaches = list(map(dilated, w.shape[2:], dilations))
+        pads = lax.padtype_to_pads(x.shape[2:], reaches, strides, padding.upper())
+    else:
+        raise ArgumentError(f"padding={padding!r} must be 'same', 'valid', an integer or a pair.")
+    return tuple(
+        Window(size, step, (int(before), int(after)), dilation=gap)
+        for size, step, (before, after), gap in zip(w.shape[2:], strides, pads, dilations)
+    )
+
+
 def _conv2d(
-    launch: Launch,
+    context: Context,
     x: Array,
     w: Array,
     bias: Array | None,
     *,
     stride: Pair,
-    padding: Any,
+    padding: Pair | str,
     dilation: Pair,
     groups: int,
-    out_dtype: Any,
+    out_dtype: DTypeLike | None,
 ) -> Array:
-    shapes = f"conv2d of {Spec.of(x)} and {Spec.of(w)}"
+    call = f"conv2d of {Spec.of(x)} and {Spec.of(w)}"
     whole_number("groups", groups, least=1)
     if x.ndim != 4 or w.ndim != 4 or x.shape[1] != w.shape[1] * groups or w.shape[0] % groups:
         raise ArgumentError(
-            f"{shapes} with groups={groups}: expected x[N, C, H, W] and w[O, C / groups, kh, kw]."
+            f"{call} with groups={groups}: expected x[N, C, H, W] and w[O, C / groups, kh, kw]."
         )
     if bias is not None and bias.shape != w.shape[:1]:
-        raise ArgumentError(f"{shapes}: bias must have shape {w.shape[:1]}, not {bias.shape}.")
-    strides, dilations = _pair("stride", stride, 1), _pair("dilation", dilation, 1)
-    pads: Sequence[tuple[int, int]]
-    if isinstance(padding, str):
-        if padding.upper() not in ("SAME", "VALID"):
-            raise ArgumentError(
-                f"padding={padding!r} must be 'same', 'valid', an integer or a pair."
-            )
-        pads = lax.padtype_to_pads(
-            x.shape[2:], list(map(dilated, w.shape[2:], dilations)), strides, padding.upper()
-        )
-    else:
-        pads = [(one, one) for one in _pair("padding", padding, 0)]
-    windows = tuple(
-        Window(n, s, (int(p[0]), int(p[1])), 1, d)
-        for n, s, p, d in zip(w.shape[2:], strides, pads, dilations)
-    )
-    if any(window.count(size) == 0 for window, size in zip(windows, x.shape[2:])):
-        raise ArgumentError(f"{shapes}: the kernel is larger than the padded input.")
+        raise ArgumentError(f"{call}: bias must have shape {w.shape[:1]}, not {bias.shape}.")
+    windows = _windows(x, w, stride, padding, dilation)
+    if 0 in map(Window.count, windows, x.shape[2:]):
+        raise ArgumentError(f"{call}: the kernel is larger than the padded input.")
     dtype = promote(x.dtype, w.dtype) if out_dtype is None else as_dtype(out_dtype)
-    result = convolve(
-        launch, x.transpose(0, 2, 3, 1), w.transpose(2, 3, 1, 0), bias, windows, (groups, 1), dtype
-    )
+    channels_last = x.transpose(0, 2, 3, 1), w.transpose(2, 3, 1, 0)
+    result = convolve(context, Conv("conv", windows, dtype), *channels_last, bias, Groups(groups))
     return result.transpose(0, 3, 1, 2)
 
 
 def conv2d(
-    x: chex.Array,
-    w: chex.Array,
+    x: ArrayLike,
+    w: ArrayLike,
     *,
     device: Device,
-    bias: chex.Array | None = None,
+    bias: ArrayLike | None = None,
     stride: Pair = 1,
     padding: Pair | str = 0,
     dilation: Pair = 1,
     groups: int = 1,
-    out_dtype: Any = None,
-    key: chex.PRNGKey | int | None = None,
+    out_dtype: DTypeLike | None = None,
+    key: Key | None = None,
 ) -> Array:
-    """Convolves `x[N, C, H, W]` with `w[O, C / groups, kh, kw]`, as `torch.nn.functional.conv2d` does.
+    """Convolves as `torch.nn.functional.conv2d` does.
 
-    Each output is one chain of cube steps over (kh, kw, C), an assumed order. `key` is for the
-    gradient of `w`, which races at level 0 on the 910B.
+    Each output is one chain of cube steps over (kh, kw, C), an assumed order.
+
+    Args:
+        x: `[N, C, H, W]`.
+        w: `[O, C / groups, kh, kw]`.
+        device: the chip and its level.
+        bias: `[O]`, where the accumulators start.
+        stride, dilation: an integer, or one for each of H and W.
+        padding: the same, or "same" or "valid".
+        groups: into how many groups the channels are divided.
+        out_dtype: by default the operands' dtype.
+        key: names the run, for the gradient of `w`, which races at level 0 on the 910B.
+
+    Example:
+        >>> import jnpu, numpy as np
+        >>> x, w = np.ones((1, 2, 2, 3), np.float16), np.ones((1, 2, 2, 2), np.float16)
+        >>> print(jnpu.ops.conv2d(x, w, device=jnpu.Device("ascend910b")))
+        [[[[8. 8.]]]]
     """
-    options = {
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "groups": groups,
-        "out_dtype": out_dtype,
-    }
-    return launch_op(_conv2d, device, key, x, w, bias, **options)
+    geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return call_op(_conv2d, device, key, x, w, bias, out_dtype=out_dtype, **geometry)

@@ -1,82 +1,104 @@
-"""The primitive for one elementwise kernel, and helpers for the rules that are written in it."""
+"""One elementwise kernel, and helpers for the rules and derivatives that are written in it."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._axes import Axes
 from .._chips.device import Device
 from .._dtypes import FLOATS, Spec, is_inexact
 from .._errors import UnmodelledOpError
 from .._numerics import elementwise
-from .._numerics.rounding import Mode
 from .._order.hints import materialize
 from .._plan.plan import Plan, Signature
 from .._plan.routing import route_cast, route_op
-from ._primitive import Launch, Op, broadcast
+from ._kernels import engine_mode
+from ._op import Arrays, Context, Op, Specs, Tangents, broadcast
 
 _WORTH_A_KERNEL = 2**21
-_OPERATORS = {"div": "real_div", "logistic": "sigmoid", "fma": "mul"} | {
-    name: name
-    for name in (
-        "add",
-        "sub",
-        "mul",
-        "exp",
-        "sqrt",
-        "cos",
-        "log",
-        "rsqrt",
-        "erf",
-        "sin",
-        "pow",
-        "tanh",
-    )
-}
+_SHORT_FUNCTIONS = ("add", "sub", "mul", "fma")
+_OWN_OPERATORS = (
+    "add",
+    "sub",
+    "mul",
+    "exp",
+    "sqrt",
+    "cos",
+    "log",
+    "rsqrt",
+    "erf",
+    "sin",
+    "pow",
+    "tanh",
+)
+_OPERATORS = {"div": "real_div", "logistic": "sigmoid", "fma": "mul"}
+_OPERATORS |= {name: name for name in _OWN_OPERATORS}
 
 
-def engine_mode(plan: Plan, function: str) -> Mode:
-    """The AI CPU computes as IEEE 754 says; the AI Core, as the chip does."""
-    formats, on_core = plan.device.soc.formats, plan.engine == "aicore"
-    flush = formats.subnormals == "flushed" and not (
-        function == "sqrt" and formats.sqrt_keeps_subnormals
-    )
-    return Mode(on_core and flush, on_core and plan.device.saturates)
+@dataclasses.dataclass(frozen=True)
+class Elementwise(Op):
+    """A function of `_numerics.elementwise`, or "cast".
 
+    Attributes:
+        reduction: the name of the sum that a broadcast operand's gradient takes. It may race, which
+            is why this op carries a key.
+    """
 
-def _check(device: Device, *operands: Spec, name: str, dtype: np.dtype, **_: Any) -> Signature:
-    if name == "cast":
-        route = route_cast(operands[0].dtype, dtype, device.soc)
-    else:
-        route = route_op(_OPERATORS.get(name, "other"), operands[0].dtype, device)
-        wide = is_inexact(dtype) and dtype.itemsize >= 8 and name in elementwise.ARITHMETIC
-        if dtype not in FLOATS and not wide:
+    name: str
+    dtype: np.dtype
+    reduction: str = "sum"
+
+    takes_key = True
+
+    def check(self, device: Device, operands: Specs) -> Signature:
+        output = Spec(broadcast(*(x.shape for x in operands)), self.dtype)
+        if self.name == "cast":
+            return Signature(output, route_cast(operands[0].dtype, self.dtype, device.soc))
+        route = route_op(_OPERATORS.get(self.name, "other"), operands[0].dtype, device)
+        wide = is_inexact(self.dtype) and self.dtype.itemsize >= 8
+        if self.dtype not in FLOATS and not (wide and self.name in elementwise.ARITHMETIC):
             raise UnmodelledOpError(
-                f"jnpu models {name} in float32, float16 and bfloat16 only. Cast to one of them."
+                f"jnpu models {self.name} in float32, float16 and bfloat16 only. "
+                "Cast to one of them."
             )
-    return Signature(Spec(broadcast(*(x.shape for x in operands)), dtype), route)
+        return Signature(output, route)
 
+    def axes(self, operands: Specs) -> Axes:
+        return Axes.aligned([len(x.shape) for x in operands])
 
-def _kernel(plan: Plan, *operands: Array, name: str, dtype: np.dtype, **_: Any) -> Array:
-    mode = engine_mode(plan, name)
-    if name == "cast":
-        return elementwise.cast(operands[0], dtype, mode.saturate)
-    result = elementwise.apply(name, *operands, dtype=dtype, mode=mode)
-    # Fused, a long function is copied into each consumer, and a chain of short ones stalls the CPU.
-    # But each kernel costs compile time, which short ones repay only on large arrays.
-    short = name in ("add", "sub", "mul", "fma")
-    return result if short and result.size < _WORTH_A_KERNEL else materialize(result)
+    def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
+        mode = engine_mode(plan)
+        if self.name == "cast":
+            return elementwise.cast(operands[0], self.dtype, mode.saturate)
+        result = elementwise.apply(self.name, *operands, dtype=self.dtype, mode=mode)
+        # Fused, a long function is copied into each consumer, and a chain of short ones stalls the
+        # CPU. But each kernel costs compile time, which short ones repay only on large arrays.
+        if self.name in _SHORT_FUNCTIONS and result.size < _WORTH_A_KERNEL:
+            return result
+        return materialize(result)
 
+    def jvp(self, context: Context, result: Array, operands: Arrays, tangents: Tangents) -> Array:
+        return tangent_of(context, self.name, result, operands, tangents)
 
-# Only a product with the option `reduction` is keyed: its transpose is the sum of that name, which may race.
-elementwise_p = Op("elementwise", check=_check, kernel=_kernel, may_race=True)
+    def transpose(
+        self, context: Context, cotangent: Array, position: int, operands: Sequence[Any]
+    ) -> Array:
+        from ._sum import unbroadcast  # A sum's derivative is written in this op, and the reverse.
+
+        if self.name in ("mul", "div"):
+            cotangent = compute(context, self.name, cotangent, operands[1 - position])
+        elif self.name == "sub" and position == 1:
+            cotangent = compute(context, "mul", cotangent, -1)
+        return unbroadcast(context, cotangent, operands[position], self.reduction)
 
 
 def compute(
-    launch: Launch, name: str, *operands: Array | float, dtype: np.dtype | None = None
+    context: Context, name: str, *operands: Array | float, dtype: np.dtype | None = None
 ) -> Array:
     """One elementwise function of operands of equal rank. Numbers take the first array's dtype."""
     like = next(x for x in operands if not isinstance(x, int | float))
@@ -84,33 +106,60 @@ def compute(
         lax.full((1,) * like.ndim, x, like.dtype) if isinstance(x, int | float) else x
         for x in operands
     ]
-    return elementwise_p(launch._replace(key=None), *arrays, name=name, dtype=dtype or like.dtype)
+    return Elementwise(name, dtype or like.dtype)(context.without_key(), *arrays)
 
 
-def cast(launch: Launch, x: Array, dtype: np.dtype) -> Array:
-    return x if x.dtype == dtype else compute(launch, "cast", x, dtype=dtype)
+def cast(context: Context, x: Array, dtype: np.dtype) -> Array:
+    return x if x.dtype == dtype else compute(context, "cast", x, dtype=dtype)
 
 
-def spread(launch: Launch, x: Array, shape: tuple[int, ...]) -> Array:
+def spread(context: Context, x: Array, shape: tuple[int, ...]) -> Array:
     """Broadcasts a tangent. Transposing a plain broadcast would leave a sum to the host."""
-    return x if x.shape == shape else compute(launch, "mul", x, jnp.ones(shape, x.dtype))
+    return x if x.shape == shape else compute(context, "mul", x, jnp.ones(shape, x.dtype))
 
 
-def total(launch: Launch, like: Array, *tangents: Array | None) -> Array:
+def add_tangents(context: Context, like: Array, *tangents: Array | None) -> Array:
     """The sum of the tangents that are not None, with the shape and dtype of `like`."""
-    terms = [cast(launch, t, like.dtype) for t in tangents if t is not None]
-    return spread(
-        launch, functools.reduce(functools.partial(compute, launch, "add"), terms), like.shape
-    )
+    terms = [cast(context, tangent, like.dtype) for tangent in tangents if tangent is not None]
+    total = functools.reduce(functools.partial(compute, context, "add"), terms)
+    return spread(context, total, like.shape)
 
 
-def product_rule(op: Op) -> Callable[..., Array]:
+def product_tangent(
+    op: Op, context: Context, result: Array, operands: Arrays, tangents: Tangents
+) -> Array:
     """The JVP of an op that multiplies its first two operands and adds the rest."""
+    a, b = operands[:2]
+    da, db, *added = tangents
+    left = None if da is None else op(context, da, b)
+    right = None if db is None else op(context, a, db)
+    return add_tangents(context, result, left, right, *added)
 
-    def jvp(launch: Launch, result: Array, operands: Any, tangents: Any, **options: Any) -> Array:
-        (a, b), (da, db) = operands[:2], tangents[:2]
-        left = None if da is None else op(launch, da, b, **options)
-        right = None if db is None else op(launch, a, db, **options)
-        return total(launch, result, left, right, *tangents[2:])
 
-    return jvp
+def tangent_of(
+    context: Context, name: str, result: Array, operands: Arrays, tangents: Tangents
+) -> Array:
+    """The tangent of `result = name(*operands)`, for the functions that ops' derivatives use."""
+
+    def scaled(tangent: Array | None, factor: Array | float) -> Array | None:
+        return None if tangent is None else compute(context, "mul", tangent, factor)
+
+    add = functools.partial(add_tangents, context, result)
+    match name, operands, tangents:
+        case (("add" | "cast"), _, _):
+            return add(*tangents)
+        case "sub", _, [da, db]:
+            return add(da, scaled(db, -1))
+        case (("mul" | "fma"), [a, b, *_], [da, db, *added]):
+            return add(scaled(da, b), scaled(db, a), *added)
+        case "div", [_, b], [da, db]:
+            numerator = add(da, scaled(db, jnp.negative(result)))
+            return compute(context, "div", numerator, b, dtype=result.dtype)
+        case "exp", _, [da]:
+            return add(scaled(da, result))
+        case "rsqrt", [a], [da]:
+            slope = compute(context, "mul", compute(context, "div", result, a), -0.5)
+            return add(scaled(da, slope))
+    raise UnmodelledOpError(
+        f"{name} has no derivative here. Differentiate inside emulate: emulate(jax.grad(f))."
+    )

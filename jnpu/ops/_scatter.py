@@ -1,109 +1,110 @@
 """index_add and scatter_add."""
 
-from __future__ import annotations
-
+import dataclasses
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
+from .._axes import Action, Axes
 from .._chips.device import Device
 from .._dtypes import I32, Spec, as_operand, is_inexact
 from .._errors import ArgumentError, DtypeError
-from .._order.scatter import accumulate
+from .._order.scatter import Combine, accumulate
 from .._plan.plan import Plan, Signature, Stage
+from .._plan.promises import Claim
 from .._plan.reductions import atomic_stage
 from .._plan.routing import Route, route_op
 from .._source import located
-from ._call import checked_axis, launch_op
-from ._primitive import Launch, Op, broadcast
-from ._reduce import finish, require_modelled, unbroadcast
+from ._call import Key, call_op, checked_axis
+from ._kernels import finish, require_modelled
+from ._op import Arrays, Context, Op, Specs, Tangents, broadcast
+from ._sum import unbroadcast
 
-if TYPE_CHECKING:
-    import chex
-
-
-def _route(device: Device, x: Spec, along: tuple[int, int]) -> Route:
-    """`along` is the scattered axis and the rank of the user's array, which `x` has flattened."""
-    return route_op("scatter_add", x.dtype, device, (1,) * along[1], along[0])
-
-
-def _check(
-    device: Device, x: Spec, index: Spec, updates: Spec, *, along: tuple[int, int], **_: Any
-) -> Signature:
-    require_modelled(x.dtype, integers=True)
-    if x.dtype != updates.dtype:
-        raise DtypeError(f"updates are {updates.dtype} but x is {x.dtype}. Cast one of them.")
-    batch = broadcast(x.shape[:-2], index.shape[:-2], updates.shape[:-2])
-    return Signature(Spec(batch + x.shape[-2:], x.dtype), _route(device, x, along))
+_PROMISED_AS = {
+    "index_add": "index_put",
+    "index_put": "index_put",
+    "scatter_add": "scatter_add",
+    "embedding_backward": "weight_gradient",
+}
 
 
-def _stages(
-    device: Device, x: Spec, index: Spec, _: Spec, *, name: str, along: Any, **__: Any
-) -> tuple[Stage, ...]:
-    on_core = _route(device, x, along).engine == "aicore"
-    return (
-        (atomic_stage(device, name, index.shape[-2] + 1, on_core=on_core),)
-        if is_inexact(x.dtype)
-        else ()
-    )
+@dataclasses.dataclass(frozen=True)
+class Scatter(Op):
+    """Takes `x[..., n, D]`, `index[..., m, 1]` and `updates[..., m, D]`.
+
+    Attributes:
+        name: the operator that it stands for, which decides whether it races.
+        axis, rank: the scattered axis and the rank of the user's array, which `x` has flattened.
+    """
+
+    name: str
+    combine: Combine = "add"
+    axis: int = 0
+    rank: int = 1
+
+    takes_key = True
+    orders_its_outputs = False
+
+    def _route(self, device: Device, x: Spec) -> Route:
+        return route_op("scatter_add", x.dtype, device, (1,) * self.rank, self.axis)
+
+    def check(self, device: Device, operands: Specs) -> Signature:
+        x, _, updates = operands
+        require_modelled(x.dtype, integers=True)
+        if x.dtype != updates.dtype:
+            raise DtypeError(f"updates are {updates.dtype} but x is {x.dtype}. Cast one of them.")
+        batch = broadcast(*(operand.shape[:-2] for operand in operands))
+        return Signature(Spec(batch + x.shape[-2:], x.dtype), self._route(device, x))
+
+    def stages(self, device: Device, operands: Specs) -> tuple[Stage, ...]:
+        x, index, _ = operands
+        if not is_inexact(x.dtype):
+            return ()
+        terms = index.shape[-2] + 1  # The updates, and `x` itself.
+        on_core = self._route(device, x).engine == "aicore"
+        return (atomic_stage(device, self.name, terms, on_core=on_core),)
+
+    def claim(self, device: Device, operands: Specs) -> Claim | None:
+        x, index, _ = operands
+        if not is_inexact(x.dtype) or self.name == "unique_scatter":
+            return None
+        row = "scatter_multiply" if self.combine == "mul" else _PROMISED_AS.get(self.name)
+        return Claim(row, index.shape[-2] + 1)
+
+    def axes(self, operands: Specs) -> Axes:
+        rank = len(operands[0].shape)
+        return Axes.trailing(rank, ("nd", "md", "md"), "nd", n=Action.INDEX, m=Action.SCATTER)
+
+    def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
+        x, index, updates = operands
+        result = accumulate(x, index[..., 0], updates, key, self.combine)
+        return finish(plan, result) if plan.stages else result
+
+    def jvp(self, context: Context, result: Array, operands: Arrays, tangents: Tangents) -> Array:
+        x, index, updates = operands
+        dx = jnp.zeros_like(x) if tangents[0] is None else tangents[0]
+        dupdates = jnp.zeros_like(updates) if tangents[2] is None else tangents[2]
+        return self(context, dx, index, dupdates)
+
+    def transpose(
+        self, context: Context, cotangent: Array, position: int, operands: Sequence[Any]
+    ) -> Array:
+        if position == 2:
+            cotangent = jnp.take_along_axis(
+                cotangent, operands[1], -2, mode="fill", fill_value=0, wrap_negative_indices=False
+            )
+        return unbroadcast(context, cotangent, operands[position])
 
 
-def _kernel(
-    plan: Plan, x: Array, index: Array, updates: Array, *, combine: str, key: Any, **_: Any
-) -> Array:
-    result = accumulate(x, index[..., 0], updates, key, combine)
-    return finish(plan, result) if plan.stages else result
-
-
-# x[..., n, D], index[..., m, 1], updates[..., m, D]. The terms are the m updates and x itself.
-scatter_p = Op(
-    "scatter",
-    check=_check,
-    kernel=_kernel,
-    stages=_stages,
-    mixes=lambda *_, **__: [(-2,)] * 3,
-    may_race=True,
-)
-
-
-def scatter_rows(
-    launch: Launch,
-    x: Array,
-    index: Array,
-    updates: Array,
-    name: str,
-    along: tuple[int, int] = (0, 1),
-    combine: str = "add",
-) -> Array:
-    """Combines `updates[m, D]` into rows `index[m]` of `x[n, D]`, as the operator `name` would."""
-    return scatter_p(
-        launch,
-        x,
-        lax.reshape(index, (*index.shape, 1)),
-        updates,
-        name=name,
-        along=along,
-        combine=combine,
-    )
-
-
-@scatter_p.define_jvp
-def _jvp(launch: Launch, result: Array, operands: Any, tangents: Any, **options: Any) -> Array:
-    dx, _, dupdates = (jnp.zeros_like(x) if t is None else t for x, t in zip(operands, tangents))
-    return scatter_p(launch, dx, operands[1], dupdates, **options)
-
-
-@scatter_p.define_transpose
-def _transpose(launch: Launch, cotangent: Array, position: int, operands: Any, **_: Any) -> Array:
-    if position == 2:
-        cotangent = jnp.take_along_axis(
-            cotangent, operands[1], -2, mode="fill", fill_value=0, wrap_negative_indices=False
-        )
-    return unbroadcast(launch, cotangent, operands[position])
+def scatter_rows(context: Context, op: Scatter, x: Array, index: Array, updates: Array) -> Array:
+    """Combines `updates[..., m, D]` into the rows `index[..., m]` of `x[..., n, D]`."""
+    return op(context, x, lax.reshape(index, (*index.shape, 1)), updates)
 
 
 def _wrapped(index: Array, size: int) -> Array:
@@ -116,25 +117,26 @@ def _wrapped(index: Array, size: int) -> Array:
         return jnp.where((wide >= 0) & (wide < size), wide, -1).astype(I32)
 
 
+@located()
 def _check_bounds(x: Any, index: Any, axis: int) -> None:
     """Indices whose values are known are checked here; traced ones cannot be."""
-    with located():
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(index)):
-            return
-        shape = x.shape if hasattr(x, "shape") else as_operand(x).shape
-        size, values = shape[checked_axis(axis, len(shape))], np.asarray(index)
-        outside = (
-            values[(values < -size) | (values >= size)]
-            if values.dtype.kind in "iu"
-            else np.empty(0)
-        )
-        if len(outside):
-            raise ArgumentError(
-                f"index {outside[0]} is out of range for axis {axis}, of size {size}."
-            )
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(index)):
+        return
+    shape = x.shape if hasattr(x, "shape") else as_operand(x).shape
+    size = shape[checked_axis(axis, len(shape))]
+    values = np.asarray(index)
+    if values.dtype.kind not in "iu":
+        return  # The op refuses that dtype.
+    outside = values[(values < -size) | (values >= size)]
+    if len(outside):
+        raise ArgumentError(f"index {outside[0]} is out of range for axis {axis}, of size {size}.")
 
 
-def _index_add(launch: Launch, x: Array, index: Array, updates: Array, *, axis: int) -> Array:
+def _without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    return shape[:axis] + shape[axis + 1 :]
+
+
+def _index_add(context: Context, x: Array, index: Array, updates: Array, *, axis: int) -> Array:
     axis = checked_axis(axis, x.ndim) % x.ndim
     wanted = (*x.shape[:axis], index.size, *x.shape[axis + 1 :])
     if index.ndim != 1 or updates.shape != wanted:
@@ -142,61 +144,88 @@ def _index_add(launch: Launch, x: Array, index: Array, updates: Array, *, axis: 
             f"index_add into {Spec.of(x)} needs a rank-1 index and updates of shape {wanted}, "
             f"but got {Spec.of(index)} and {Spec.of(updates)}."
         )
-    rest = x.shape[:axis] + x.shape[axis + 1 :]
-    rows, new = (
-        jnp.moveaxis(y, axis, 0).reshape(y.shape[axis], math.prod(rest)) for y in (x, updates)
-    )
-    result = scatter_rows(launch, rows, _wrapped(index, x.shape[axis]), new, "index_add")
-    return jnp.moveaxis(result.reshape(x.shape[axis], *rest), 0, axis)
+    row_shape = _without(x.shape, axis)
+
+    def as_rows(y: Array) -> Array:
+        return jnp.moveaxis(y, axis, 0).reshape(y.shape[axis], math.prod(row_shape))
+
+    targets = _wrapped(index, x.shape[axis])
+    result = scatter_rows(context, Scatter("index_add"), as_rows(x), targets, as_rows(updates))
+    return jnp.moveaxis(result.reshape(x.shape[axis], *row_shape), 0, axis)
 
 
 def index_add(
-    x: chex.Array,
-    index: chex.Array,
-    updates: chex.Array,
+    x: ArrayLike,
+    index: ArrayLike,
+    updates: ArrayLike,
     *,
     device: Device,
     axis: int = 0,
-    key: chex.PRNGKey | int | None = None,
+    key: Key | None = None,
 ) -> Array:
-    """Adds slice `i` of `updates` to slice `index[i]` of `x`. Every addition rounds to the dtype of `x`.
+    """Adds slice `i` of `updates` to slice `index[i]` of `x`. Every addition rounds to their dtype.
 
-    At level 0 duplicates are added in an arrival order drawn from `key`; from level 1, in index
-    order. An index out of range is an error if its value is known, and is skipped under `jit`.
+    At level 0 duplicates are added in an arrival order; from level 1, in index order.
+
+    Args:
+        x: the array to add to.
+        index: integers of rank 1. One out of range is an error if its value is known, and is
+            skipped under `jit`.
+        updates: as `x`, but as long as `index` along `axis`.
+        device: the chip and its level.
+        axis: along which the slices lie.
+        key: names the run, from which the arrival order is drawn.
+
+    Example:
+        >>> import jnpu, numpy as np
+        >>> x, updates = np.float32([0, 0]), np.float32([1, 2, 4])
+        >>> print(jnpu.ops.index_add(x, [1, 0, 1], updates, device=jnpu.Device("950"), key=0))
+        [2. 5.]
     """
     _check_bounds(x, index, axis)
-    return launch_op(_index_add, device, key, x, index, updates, axis=axis)
+    return call_op(_index_add, device, key, x, index, updates, axis=axis)
 
 
-def _scatter_add(launch: Launch, x: Array, index: Array, updates: Array, *, axis: int) -> Array:
+def _scatter_add(context: Context, x: Array, index: Array, updates: Array, *, axis: int) -> Array:
     axis = checked_axis(axis, x.ndim) % x.ndim
-    beside = [y.shape[:axis] + y.shape[axis + 1 :] for y in (x, index)]
-    if index.shape != updates.shape or index.ndim != x.ndim or beside[0] != beside[1]:
+    fits = index.ndim == x.ndim and _without(index.shape, axis) == _without(x.shape, axis)
+    if index.shape != updates.shape or not fits:
         raise ArgumentError(
-            f"scatter_add into {Spec.of(x)} needs an index and updates of one shape, equal to that of x "
-            f"except along axis {axis}, but got {Spec.of(index)} and {Spec.of(updates)}."
+            f"scatter_add into {Spec.of(x)} needs an index and updates of one shape, equal to that "
+            f"of x except along axis {axis}, but got {Spec.of(index)} and {Spec.of(updates)}."
         )
-    rows, new = (
-        lax.reshape(y, (*y.shape, 1))
-        for y in (jnp.moveaxis(x, axis, -1), jnp.moveaxis(updates, axis, -1))
-    )
+
+    def as_rows(y: Array) -> Array:
+        return jnp.moveaxis(y, axis, -1)[..., None]  # Each row is one element.
+
+    op = Scatter("scatter_add", axis=axis, rank=x.ndim)
     targets = _wrapped(jnp.moveaxis(index, axis, -1), x.shape[axis])
-    result = scatter_rows(launch, rows, targets, new, "scatter_add", (axis, x.ndim))
-    return jnp.moveaxis(lax.reshape(result, result.shape[:-1]), -1, axis)
+    result = scatter_rows(context, op, as_rows(x), targets, as_rows(updates))
+    return jnp.moveaxis(lax.squeeze(result, [-1]), -1, axis)
 
 
 def scatter_add(
-    x: chex.Array,
-    index: chex.Array,
-    updates: chex.Array,
+    x: ArrayLike,
+    index: ArrayLike,
+    updates: ArrayLike,
     *,
     device: Device,
     axis: int = 0,
-    key: chex.PRNGKey | int | None = None,
+    key: Key | None = None,
 ) -> Array:
-    """Adds single elements, as `torch.scatter_add` does: along axis 0, `x[index[i, j], j] += updates[i, j]`.
+    """Adds single elements as `torch.scatter_add` does: `x[index[i, j], j] += updates[i, j]`.
 
     It races at level 0 on the 950 but not on the 910B. Otherwise it behaves like `index_add`.
+
+    Args:
+        x, device, axis, key: as for `index_add`.
+        index, updates: of one shape, which is that of `x` except along `axis`.
+
+    Example:
+        >>> import jnpu, numpy as np
+        >>> x, updates = np.zeros((2, 2), np.float32), np.float32([[1, 2]])
+        >>> print(jnpu.ops.scatter_add(x, [[1, 0]], updates, device=jnpu.Device("910b")).tolist())
+        [[0.0, 2.0], [1.0, 0.0]]
     """
     _check_bounds(x, index, axis)
-    return launch_op(_scatter_add, device, key, x, index, updates, axis=axis)
+    return call_op(_scatter_add, device, key, x, index, updates, axis=axis)

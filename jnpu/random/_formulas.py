@@ -1,18 +1,17 @@
 """How each random op turns its draws into results, with every rounding spelled out."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._dtypes import BF16, F32, U8, U32
-from .._errors import whole_number
+from .._dtypes import BF16, F32, U8, U32, Spec
 from .._order.order import cdiv
 from ..ops._elementwise import cast, compute
-from ..ops._primitive import Launch
-from ._streams import H20_MULTIPROCESSORS, draw_p, strided_pieces
+from ..ops._op import Context
+from ._streams import Counting, Draw, Values
+from ._strides import H20, Gpu
 from ._words import join
 
 
@@ -22,166 +21,116 @@ def _laid_out(x: Array, like: Array) -> Array:
 
 
 def linear_uniform(
-    launch: Launch,
-    key: Array,
-    counter: Array,
-    *,
-    name: str = "stateless_random_uniform_v2",
-    **options: Any,
+    context: Context, key: Array, counter: Array, *, out: Spec, version: str = "v2"
 ) -> Array:
-    return draw_p(launch, key, counter, name=name, form="low bits", layout="linear", **options)
+    name = f"stateless_random_uniform_{version}"
+    return Draw(name, Values.LOW_BITS, Counting.WHOLE_COUNTER, *out)(context, key, counter)
 
 
 def linear_normal(
-    launch: Launch,
-    key: Array,
-    counter: Array,
-    *,
-    name: str = "stateless_random_normal_v2",
-    **options: Any,
+    context: Context, key: Array, counter: Array, *, out: Spec, version: str = "v2"
 ) -> Array:
-    return draw_p(
-        launch, key, counter, name=name, form="normal of low bits", layout="linear", **options
-    )
+    name = f"stateless_random_normal_{version}"
+    op = Draw(name, Values.NORMAL_OF_LOW_BITS, Counting.WHOLE_COUNTER, *out)
+    return op(context, key, counter)
 
 
-def scale_and_shift(launch: Launch, x: Array, scale: Array, shift: Array) -> Array:
+def scale_and_shift(context: Context, x: Array, scale: Array, shift: Array) -> Array:
     """A multiply and an add, each rounded to the dtype of `x`, as are the parameters."""
-    scale, shift = (cast(launch, _laid_out(p, x), x.dtype) for p in (scale, shift))
-    return compute(launch, "add", compute(launch, "mul", x, scale), shift)
+    scale = cast(context, _laid_out(scale, x), x.dtype)
+    shift = cast(context, _laid_out(shift, x), x.dtype)
+    return compute(context, "add", compute(context, "mul", x, scale), shift)
 
 
 def normal_v3(
-    launch: Launch, key: Array, counter: Array, mean: Array, stdev: Array, **options: Any
+    context: Context, key: Array, counter: Array, mean: Array, stdev: Array, *, out: Spec
 ) -> Array:
-    return scale_and_shift(
-        launch,
-        linear_normal(launch, key, counter, name="stateless_random_normal_v3", **options),
-        stdev,
-        mean,
-    )
+    z = linear_normal(context, key, counter, out=out, version="v3")
+    return scale_and_shift(context, z, stdev, mean)
 
 
 def uniform_v3(
-    launch: Launch,
+    context: Context,
     key: Array,
     counter: Array,
     low: Array,
     high: Array,
     *,
+    out: Spec,
     mode: int = 0,
-    **options: Any,
 ) -> Array:
-    x = linear_uniform(launch, key, counter, name="stateless_random_uniform_v3", **options)
-    x, low, high = (
-        cast(launch, x, F32) if x.dtype == BF16 else x,
-        _laid_out(low, x),
-        _laid_out(high, x),
-    )
+    x = linear_uniform(context, key, counter, out=out, version="v3")
+    if x.dtype == BF16:
+        x = cast(context, x, F32)
+    low = _laid_out(low, x)
+    high = _laid_out(high, x)
     if mode == 0:
-        return cast(
-            launch,
-            scale_and_shift(launch, x, compute(launch, "sub", high, low), low),
-            options["dtype"],
-        )
-    upper = compute(launch, "mul", x, cast(launch, high, x.dtype))
-    return cast(
-        launch,
-        compute(launch, "sub", upper, scale_and_shift(launch, x, low, -low)),
-        options["dtype"],
-    )
+        values = scale_and_shift(context, x, compute(context, "sub", high, low), low)
+    else:
+        upper = compute(context, "mul", x, cast(context, high, x.dtype))
+        values = compute(context, "sub", upper, scale_and_shift(context, x, low, -low))
+    return cast(context, values, out.dtype)
 
 
-def _strided(
-    launch: Launch,
-    seed: Array,
-    offset: Array,
-    name: str,
-    form: str,
-    shape: Any,
-    dtype: np.dtype,
-    sm_count: int,
-) -> Array:
-    pieces, _ = strided_pieces(math.prod(shape), dtype, whole_number("sm_count", sm_count, least=1))
-    counter = join(offset, np.zeros(2, U32))
-    return draw_p(
-        launch,
-        seed,
-        counter,
-        name=name,
-        form=form,
-        layout=(sm_count, tuple(pieces)),
-        shape=shape,
-        dtype=F32,
-    )
+def _from_offset(context: Context, op: Draw, seed: Array, offset: Array) -> Array:
+    return op(context, seed, join(offset, np.zeros(2, U32)))
+
+
+def _strided(name: str, values: Values, out: Spec, gpu: Gpu) -> Draw:
+    pieces, _ = gpu.pieces(math.prod(out.shape), out.dtype)
+    return Draw(name, values, tuple(pieces), out.shape, F32)
 
 
 def strided_uniform(
-    launch: Launch,
+    context: Context,
     seed: Array,
     offset: Array,
     low: Array | None,
     high: Array | None,
     *,
-    shape: Any,
-    dtype: np.dtype,
-    sm_count: int = H20_MULTIPROCESSORS,
+    out: Spec,
+    gpu: Gpu = H20,
 ) -> Array:
-    u = _strided(launch, seed, offset, "stateless_uniform", "unit", shape, dtype, sm_count)
+    """Bounds of None stand for 0 and 1."""
+    u = _from_offset(context, _strided("stateless_uniform", Values.UNIT, out, gpu), seed, offset)
     if low is None or high is None:
-        return jnp.where((values := cast(launch, u, dtype)) == 1, 0, values)
-    low, high = (cast(launch, _laid_out(bound, u), dtype) for bound in (low, high))
-    span = cast(launch, compute(launch, "sub", high, low), F32)
-    values = compute(launch, "fma", u, span, cast(launch, low, F32), dtype=dtype)
+        values = cast(context, u, out.dtype)
+        return jnp.where(values == 1, 0, values)
+    low = cast(context, _laid_out(low, u), out.dtype)
+    high = cast(context, _laid_out(high, u), out.dtype)
+    span = cast(context, compute(context, "sub", high, low), F32)
+    values = compute(context, "fma", u, span, cast(context, low, F32), dtype=out.dtype)
     return jnp.where(values == high, low, values)
 
 
 def strided_normal(
-    launch: Launch,
+    context: Context,
     seed: Array,
     offset: Array,
     mean: Array | None,
     stdev: Array | None,
     *,
-    shape: Any,
-    dtype: np.dtype,
-    sm_count: int = H20_MULTIPROCESSORS,
+    out: Spec,
+    gpu: Gpu = H20,
 ) -> Array:
-    z = _strided(launch, seed, offset, "stateless_normal", "normal of unit", shape, dtype, sm_count)
+    """Parameters of None stand for 0 and 1."""
+    op = _strided("stateless_normal", Values.NORMAL_OF_UNIT, out, gpu)
+    z = _from_offset(context, op, seed, offset)
     if mean is None or stdev is None:
-        return compute(launch, "add", z, 0.0, dtype=dtype)
-    return compute(launch, "fma", z, _laid_out(stdev, z), _laid_out(mean, z), dtype=dtype)
+        return compute(context, "add", z, 0.0, dtype=out.dtype)
+    return compute(context, "fma", z, _laid_out(stdev, z), _laid_out(mean, z), dtype=out.dtype)
 
 
-def bernoulli(
-    launch: Launch, seed: Array, offset: Array, prob: Array, *, shape: Any, dtype: np.dtype
-) -> Array:
-    counter = join(offset, np.zeros(2, U32))
-    u = draw_p(
-        launch,
-        seed,
-        counter,
-        name="stateless_bernoulli",
-        form="unit",
-        layout="by block",
-        shape=shape,
-        dtype=F32,
-    )
-    return (u <= _laid_out(prob, u)).astype(dtype)
+def bernoulli(context: Context, seed: Array, offset: Array, prob: Array, *, out: Spec) -> Array:
+    op = Draw("stateless_bernoulli", Values.UNIT, Counting.HIGH_HALF, out.shape, F32)
+    u = _from_offset(context, op, seed, offset)
+    return (u <= _laid_out(prob, u)).astype(out.dtype)
 
 
-def dropout_mask(launch: Launch, seed: Array, counter: Array, prob: Array, *, size: int) -> Array:
-    name, written = "stateless_dropout_gen_mask", cdiv(size, 8)
-    u = draw_p(
-        launch,
-        seed,
-        counter,
-        name=name,
-        form="unit",
-        layout="linear",
-        shape=(written, 8),
-        dtype=F32,
-    )
-    weights = (1 << np.arange(8, dtype=U8))[None]
-    packed = jnp.where(u < _laid_out(prob, u), weights, np.uint8(0)).sum(1, dtype=U8)
+def dropout_mask(context: Context, seed: Array, counter: Array, prob: Array, *, size: int) -> Array:
+    written = cdiv(size, 8)
+    op = Draw("stateless_dropout_gen_mask", Values.UNIT, Counting.WHOLE_COUNTER, (written, 8), F32)
+    u = op(context, seed, counter)
+    bit_values = (1 << np.arange(8, dtype=U8))[None]
+    packed = jnp.where(u < _laid_out(prob, u), bit_values, np.uint8(0)).sum(1, dtype=U8)
     return jnp.pad(packed, (0, 16 * cdiv(size, 128) - written))

@@ -1,19 +1,22 @@
-"""The one primitive behind every random op: Philox blocks, turned into floats and laid out as a stream."""
+"""The one op behind every draw: Philox blocks, turned into floats and laid out as a stream."""
 
+import dataclasses
+import enum
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._axes import Action, Axes
 from .._chips.device import Device
 from .._chips.files import get_soc, list_socs
 from .._chips.soc import Soc
 from .._dtypes import F32, F64, I32, U64, Spec
-from .._errors import LimitError, UnmodelledOpError
+from .._errors import UnmodelledOpError
 from .._numerics import elementary
 from .._numerics.philox import philox
 from .._numerics.rounding import choose, from_bits, narrow, pin
@@ -21,45 +24,97 @@ from .._order.hints import materialize
 from .._order.order import cdiv
 from .._plan.plan import Plan, Signature
 from .._plan.routing import Route
-from ..ops._primitive import Op, broadcast
+from ..ops._op import Arrays, Op, Specs, broadcast
+from ._strides import Piece
 
-H20_MULTIPROCESSORS = 78
 _ON_EVERY_CHIP = ("stateless_random_normal_v2", "stateless_random_uniform_v2")
 _BLOCKS_AT_ONCE = 2**17
-_PIECE_BYTES, _MOST_PIECES = 2**31 - 1, 8
 
 
-class Piece(NamedTuple):
-    """A part of a strided output that one launch of PyTorch's CUDA kernel would fill."""
+class Values(enum.Enum):
+    """What the words of a block become."""
 
-    size: int
-    offset: int
+    LOW_BITS = "a fraction in [0, 1) from a word's low bits"
+    UNIT = "cuRAND's fraction in (0, 1]"
+    NORMAL_OF_LOW_BITS = "Box-Muller of two of the first kind"
+    NORMAL_OF_UNIT = "Box-Muller of two of the second"
+
+    @property
+    def normal(self) -> bool:
+        return self in (Values.NORMAL_OF_LOW_BITS, Values.NORMAL_OF_UNIT)
 
 
-def threads(size: int, multiprocessors: int = H20_MULTIPROCESSORS) -> int:
-    return 256 * min(cdiv(size, 256), 8 * multiprocessors)
+class Counting(enum.Enum):
+    """Element `i` takes lane `i % 4` of block `i // 4`. This says what that number counts."""
+
+    WHOLE_COUNTER = "up from the 128-bit counter"
+    HIGH_HALF = "the counter's high half, beside a quarter of the offset"
 
 
-def strided_pieces(
-    size: int, dtype: np.dtype, multiprocessors: int = H20_MULTIPROCESSORS
-) -> tuple[list[Piece], int]:
-    """The pieces of a strided draw, and how far the draw advances the offset."""
+@dataclasses.dataclass(frozen=True)
+class Draw(Op):
+    """Takes a key `[..., 2]` and a counter `[..., 4]` of uint32 words, and gives `[..., *shape]`.
 
-    def step(size: int) -> int:
-        return 4 * cdiv(size, 4 * threads(size, multiprocessors)) if size else 0
+    Attributes:
+        stream: how a linear stream counts, or the pieces of a strided one.
+    """
 
-    def halved(size: int) -> list[int]:
-        fits = 1 + (size - 1) * dtype.itemsize <= _PIECE_BYTES
-        return [size] if fits else halved(size // 2) + halved(size - size // 2)
+    name: str
+    values: Values
+    stream: Counting | tuple[Piece, ...]
+    shape: tuple[int, ...]
+    dtype: np.dtype
 
-    if size * dtype.itemsize > _MOST_PIECES * (_PIECE_BYTES + 1):
-        raise LimitError(f"{size:,} {dtype} values are past the op's limit of 16 GiB.")
-    sizes = halved(size)
-    pieces, offset = [], step(size) if len(sizes) > 1 else 0
-    for part in sizes:
-        pieces.append(Piece(part, offset))
-        offset += step(part)
-    return pieces, offset
+    random = True
+
+    def check(self, device: Device, operands: Specs) -> Signature:
+        soc = device.soc
+        engine = require_op(self.name, soc)
+        basis = soc.basis("random.stateless_ops")
+        route = Route(self.name, (self.dtype,), self.dtype, engine, basis)
+        leading = broadcast(*(words.shape[:-1] for words in operands))
+        return Signature(Spec(leading + self.shape, self.dtype), route)
+
+    def axes(self, operands: Specs) -> Axes:
+        leading = range(len(operands[0].shape) - 1)
+        drawn = [("drawn", axis) for axis in range(len(self.shape))]
+        inputs = ((*leading, "key"), (*leading, "counter"))
+        actions = dict.fromkeys(["key", "counter", *drawn], Action.OTHER)
+        return Axes(inputs, ((*leading, *drawn),), actions)
+
+    def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
+        seed, counter = operands
+        shape = broadcast(seed.shape[:-1], counter.shape[:-1]) + self.shape
+        words = counter.astype(U64)
+        low = words[..., 0:1] | words[..., 1:2] << 32
+        high = words[..., 2:3] | words[..., 3:4] << 32
+        quarter_offset = (low >> 2) + (low & 3 != 0).astype(U64)  # Rounded up.
+        if isinstance(self.stream, Counting):
+            first = low if self.stream is Counting.WHOLE_COUNTER else quarter_offset
+            return self._linear(seed, first, high).reshape(shape)
+        parts = [
+            _strided(seed, quarter_offset + np.uint64(piece.offset // 4), piece, self.values)
+            for piece in self.stream
+        ]
+        return materialize(jnp.concatenate(parts, -1)).reshape(shape)
+
+    def _linear(self, seed: Array, low: Array, high: Array) -> Array:
+        size = math.prod(self.shape)
+        blocks = cdiv(size, 4)
+        if self.values.normal:
+            blocks = min(blocks, _BLOCKS_AT_ONCE)
+
+        def chunk(number: Array) -> Array:
+            block = number * np.uint64(blocks) + lax.iota(U64, blocks)
+            if self.stream is Counting.WHOLE_COUNTER:
+                carry = (low + block < low).astype(U64)
+                words = _words(seed, low + block, high + carry)
+            else:
+                words = _words(seed, low, block)
+            values = _blocks(words, self.values, self.dtype)
+            return values.reshape(*values.shape[:-2], -1)
+
+        return _in_chunks(chunk, size)
 
 
 def require_op(name: str, soc: Soc) -> str:
@@ -68,25 +123,9 @@ def require_op(name: str, soc: Soc) -> str:
         return "aicore"
     if name in _ON_EVERY_CHIP and soc.aicpu.present:
         return "aicpu"
-    chips = [
-        family
-        for family in list_socs()
-        if get_soc(family).real and get_soc(family).random.stateless_ops
-    ]
-    raise UnmodelledOpError(f"{soc} does not have this op. It runs on {', '.join(chips)}.")
-
-
-def _check(
-    device: Device, key: Spec, counter: Spec, *, name: str, shape: Any, dtype: np.dtype, **_: Any
-) -> Signature:
-    route = Route(
-        name,
-        (dtype,),
-        dtype,
-        require_op(name, device.soc),
-        device.soc.basis("random.stateless_ops"),
-    )
-    return Signature(Spec(broadcast(key.shape[:-1], counter.shape[:-1]) + shape, dtype), route)
+    chips = map(get_soc, list_socs())
+    families = [chip.family for chip in chips if chip.real and chip.random.stateless_ops]
+    raise UnmodelledOpError(f"{soc} does not have this op. It runs on {', '.join(families)}.")
 
 
 def _low_bits(word: Array, count: int) -> Array:
@@ -100,7 +139,7 @@ def _unit(word: Array) -> Array:
 
 
 def _box_muller(size: Array, turn: Array) -> Array:
-    """Pairs along a new last axis, the sine first. Every step is rounded to float32; none is subnormal."""
+    """Pairs along a new last axis, the sine first. Every step rounds to a normal float32."""
 
     def rounded(x: Array) -> Array:
         return pin(x.astype(F32))
@@ -108,144 +147,87 @@ def _box_muller(size: Array, turn: Array) -> Array:
     logarithm = rounded(elementary.log_of_positive(size.astype(F64)))
     radius = materialize(rounded(elementary.sqrt(logarithm.astype(F64) * -2.0)))
     angle = materialize(turn * np.float32(2 * math.pi))
-    return _by_lane(
-        [rounded(x) * radius for x in elementary.sin_cos_within_a_turn(angle.astype(F64))]
-    )
+    sine_and_cosine = elementary.sin_cos_within_a_turn(angle.astype(F64))
+    return _by_lane([rounded(x) * radius for x in sine_and_cosine])
 
 
 def _by_lane(values: Sequence[Array]) -> Array:
-    """Interleaves along a new last axis. A select is one kernel; a stack would repeat the work per lane."""
+    """Interleaves along a new last axis. A stack would repeat the work for each lane."""
     shape = (*values[0].shape, len(values))
-    lane, result = (
-        lax.broadcasted_iota(I32, shape, len(shape) - 1),
-        jnp.broadcast_to(values[0][..., None], shape),
-    )
+    lane = lax.broadcasted_iota(I32, shape, len(shape) - 1)
+    result = jnp.broadcast_to(values[0][..., None], shape)
     for number, value in enumerate(values[1:], 1):
         result = choose(lane == number, jnp.broadcast_to(value[..., None], shape), result)
     return result
 
 
-def _words(key: Array, low: Array, high: Array) -> list[Array]:
+def _words(seed: Array, low: Array, high: Array) -> list[Array]:
     """The four words of each block. `low` and `high` are the counters' uint64 halves."""
     low, high = jnp.broadcast_arrays(low, high)
-    return jnp.broadcast_arrays(
-        *philox((key[..., :1], key[..., 1:]), (low, low >> 32, high, high >> 32), U64)
-    )
+    words = philox((seed[..., :1], seed[..., 1:]), (low, low >> 32, high, high >> 32), U64)
+    return jnp.broadcast_arrays(*words)
 
 
-def _blocks(words: Sequence[Array], form: str, dtype: np.dtype) -> Array:
+def _blocks(words: Sequence[Array], kind: Values, dtype: np.dtype) -> Array:
     """One value for each word, as [..., blocks, 4]."""
-    if form in ("low bits", "unit"):
-        values = (
-            _unit(_by_lane(words))
-            if form == "unit"
-            else _low_bits(_by_lane(words), jnp.finfo(dtype).nmant)
-        )
+    lanes = _by_lane(words)
+    if kind is Values.UNIT:
+        values = _unit(lanes)
+    elif kind is Values.LOW_BITS:
+        values = _low_bits(lanes, jnp.finfo(dtype).nmant)
     else:
-        size, turn = lax.unstack(
-            materialize(_by_lane(words)).reshape(*words[0].shape[:-1], -1, 2), words[0].ndim
-        )
-        if form == "normal of unit":
+        pairs = materialize(lanes).reshape(*lanes.shape[:-2], -1, 2)
+        size, turn = lax.unstack(pairs, pairs.ndim - 1)
+        if kind is Values.NORMAL_OF_UNIT:
             values = _box_muller(_unit(size), _unit(turn))
         else:
-            values = _box_muller(
-                lax.max(_low_bits(size, 23), np.float32(1e-7)), _low_bits(turn, 23)
-            )
+            above_zero = lax.max(_low_bits(size, 23), np.float32(1e-7))
+            values = _box_muller(above_zero, _low_bits(turn, 23))
     # Flattened first, the kernel would redo a whole block's work for each lane.
-    return materialize(narrow(values, dtype)).reshape(*words[0].shape, 4)
+    return materialize(narrow(values, dtype)).reshape(lanes.shape)
 
 
-def _strided(key: Array, first: Array, size: int, width: int, form: str) -> Array:
-    """Element `i` takes lane `row % 4` of its thread's block `row // 4`, where `row, thread = divmod(i, width)`."""
-    if form == "unit":
-        # Philox is so cheap that a block for each element beats storing the blocks and transposing them.
-        # The division is a product: JAX 0.12 takes time in proportion to `size` to compile one by a constant.
-        element, shift = lax.iota(U64, size), 30 + width.bit_length()
-        row = (
-            element * np.uint64(cdiv(1 << shift, width)) >> shift
-        )  # Exact, as a piece has at most 2**30 elements.
-        words = _words(key, first + (row >> 2), element - row * np.uint64(width))
-        odd, upper = (jnp.broadcast_to(row & bit != 0, words[0].shape) for bit in (1, 2))
-        return _unit(
-            choose(upper, choose(odd, words[3], words[2]), choose(odd, words[1], words[0]))
-        )
+def _strided(seed: Array, first: Array, piece: Piece, kind: Values) -> Array:
+    """With `row, thread = divmod(i, threads)`, element `i` takes lane `row % 4` of that thread's
+    block `first + row // 4`."""
+    if kind is Values.UNIT:
+        return _unit(_strided_words(seed, first, piece))
 
     def four_rows(turn: Array) -> Array:
-        values = materialize(_blocks(_words(key, first + turn, lax.iota(U64, width)), form, F32).mT)
+        words = _words(seed, first + turn, lax.iota(U64, piece.threads))
+        values = materialize(_blocks(words, kind, F32).mT)  # [..., 4, threads]
         return values.reshape(*values.shape[:-2], -1)
 
-    return _in_chunks(four_rows, size)
+    return _in_chunks(four_rows, piece.size)
 
 
-def _linear(
-    key: Array, low: Array, high: Array, size: int, form: str, dtype: np.dtype, layout: str
-) -> Array:
-    """Element `i` takes lane `i % 4` of block `i // 4`, which counts up the whole counter or its high half."""
-    blocks = min(cdiv(size, 4), _BLOCKS_AT_ONCE) if form.startswith("normal") else cdiv(size, 4)
-
-    def chunk(number: Array) -> Array:
-        block = number * np.uint64(blocks) + lax.iota(U64, blocks)
-        halves = (
-            (low + block, high + (low + block < low).astype(U64))
-            if layout == "linear"
-            else (low, block)
-        )
-        values = _blocks(_words(key, *halves), form, dtype)
-        return values.reshape(*values.shape[:-2], -1)
-
-    return _in_chunks(chunk, size)
+def _strided_words(seed: Array, first: Array, piece: Piece) -> Array:
+    """Philox is so cheap that a block for each element beats storing and transposing the blocks."""
+    element = lax.iota(U64, piece.size)
+    # A product and a shift divide exactly, as a piece has at most 2**30 elements. JAX 0.12 takes
+    # time in proportion to the size to compile a true division by a constant.
+    shift = 30 + piece.threads.bit_length()
+    row = element * np.uint64(cdiv(1 << shift, piece.threads)) >> shift
+    thread = element - row * np.uint64(piece.threads)
+    words = _words(seed, first + (row >> 2), thread)
+    odd, upper = (jnp.broadcast_to(row & bit != 0, words[0].shape) for bit in (1, 2))
+    return choose(upper, choose(odd, words[3], words[2]), choose(odd, words[1], words[0]))
 
 
 def _in_chunks(chunk: Callable[[Array], Array], size: int) -> Array:
-    """The first `size` values of chunks 0, 1, ... Box-Muller's intermediate arrays then stay in cache."""
-    shape = jax.eval_shape(chunk, np.uint64(0))
-    whole, rest = divmod(size, shape.shape[-1])
-    if size <= shape.shape[-1]:
+    """The first `size` values of chunks 0, 1, ... Box-Muller's arrays then stay in cache."""
+    one_chunk = jax.eval_shape(chunk, np.uint64(0))
+    *leading, length = one_chunk.shape
+    if size <= length:
         return chunk(jnp.uint64(0))[..., :size]
 
     def place(number: Any, out: Array, values: Array) -> Array:
-        return lax.dynamic_update_slice_in_dim(
-            out, values, number * shape.shape[-1], -1, allow_negative_indices=False
-        )
+        start = number * length
+        return lax.dynamic_update_slice_in_dim(out, values, start, -1, allow_negative_indices=False)
 
-    out = jnp.zeros((*shape.shape[:-1], size), shape.dtype)
-    out = lax.fori_loop(
-        0, whole, lambda number, out: place(number, out, chunk(number.astype(U64))), out
-    )
+    def fill(number: Array, out: Array) -> Array:
+        return place(number, out, chunk(number.astype(U64)))
+
+    whole, rest = divmod(size, length)
+    out = lax.fori_loop(0, whole, fill, jnp.zeros((*leading, size), one_chunk.dtype))
     return place(whole, out, chunk(jnp.uint64(whole))[..., :rest]) if rest else out
-
-
-def _kernel(
-    plan: Plan,
-    key: Array,
-    counter: Array,
-    *,
-    shape: Any,
-    dtype: np.dtype,
-    form: str,
-    layout: Any,
-    **_: Any,
-) -> Array:
-    """`layout` is "linear", "by block" or (multiprocessors, pieces)."""
-    size, lead = math.prod(shape), broadcast(key.shape[:-1], counter.shape[:-1])
-    wide = counter.astype(U64)
-    low, high = (wide[..., i : i + 1] | wide[..., i + 1 : i + 2] << 32 for i in (0, 2))
-    quarter_offset = (low >> 2) + (low & 3 != 0).astype(U64)
-    if isinstance(layout, str):
-        first = low if layout == "linear" else quarter_offset
-        return _linear(key, first, high, size, form, dtype, layout).reshape(lead + shape)
-    multiprocessors, pieces = layout
-    parts = [
-        _strided(
-            key,
-            quarter_offset + np.uint64(piece.offset // 4),
-            piece.size,
-            threads(piece.size, multiprocessors),
-            form,
-        )
-        for piece in pieces
-    ]
-    return materialize(jnp.concatenate(parts, -1)).reshape(lead + shape)
-
-
-draw_p = Op("draw", check=_check, kernel=_kernel, mixes=lambda *specs, **_: [(-1,), (-1,)])

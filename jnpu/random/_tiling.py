@@ -1,14 +1,18 @@
 """How the random ops share their output among cores. It never changes a value."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from .._chips.device import Device, checked_device
 from .._errors import ArgumentError, suggestion, whole_number
 from .._order.order import cdiv, round_up
-from ._streams import require_op, threads
+from ._streams import require_op
+from ._strides import H20
 
 _OPS = ("stateless_random_normal_v2", "stateless_random_normal_v3", "stateless_uniform")
 _LEAST_PER_CORE = 256
+_FLOAT32_BUFFERS = 5
+_V2_RESERVED_BYTES = 8192
 
 
 class Tiling(NamedTuple):
@@ -24,32 +28,46 @@ class Tiling(NamedTuple):
     threads: int | None = None
 
 
-def tiling(op: str, n: int, *, device: Device, tensor_parameters: int = 0) -> Tiling:
-    """How `device` tiles `n` elements of a random op, given by name or as the function.
+def tiling(
+    op: str | Callable[..., Any], n: int, *, device: Device, tensor_parameters: int = 0
+) -> Tiling:
+    """How a chip tiles the output of a random op.
 
-    For normal V3, `tensor_parameters` counts how many of `mean` and `stdev` hold more than one element.
+    Args:
+        op: the function or its name: one of the two linear normals, or `stateless_uniform`.
+        n: how many elements are drawn.
+        device: a chip of the 950 family.
+        tensor_parameters: for normal V3, how many of `mean` and `stdev` hold more than one element.
+
+    Example:
+        >>> from jnpu import Device, random
+        >>> random.tiling("stateless_uniform", 1000, device=Device("ascend950"))
+        Tiling(cores=4, per_core=256, tail=232, buffer_tile=None, threads=1024)
     """
-    name, soc = getattr(op, "__name__", op), checked_device(device).soc
+    name = str(getattr(op, "__name__", op))
+    soc = checked_device(device).soc
     if name not in _OPS:
         raise ArgumentError(
-            f"No tiling is published for {name!r}.{suggestion(str(name), _OPS)} Use one of {_OPS}."
+            f"No tiling is published for {name!r}.{suggestion(name, _OPS)} Use one of {_OPS}."
         )
     if tensor_parameters not in (0, 1, 2):
         raise ArgumentError(f"tensor_parameters={tensor_parameters!r} must be 0, 1 or 2.")
     require_op("tiling", soc)
-    n, rules, buffer = whole_number("n", n, least=0), soc.random, soc.buffer_kib * 1024
-    align = dict(zip(_OPS, (rules.normal_v2_align, rules.normal_v3_align, rules.uniform_align)))[
-        name
-    ]
-    per_core = max(_LEAST_PER_CORE, round_up(cdiv(n, soc.vector_cores), align))
-    cores = max(1, cdiv(n, per_core))
-    shares = cores, per_core, n - per_core * (cores - 1)
+    n = whole_number("n", n, least=0)
+    rules = soc.random
+    buffer_bytes = soc.buffer_kib * 1024
+
+    def shares(align: int) -> tuple[int, int, int]:
+        per_core = max(_LEAST_PER_CORE, round_up(cdiv(n, soc.vector_cores), align))
+        cores = max(1, cdiv(n, per_core))
+        return cores, per_core, n - per_core * (cores - 1)
+
     if name == "stateless_uniform":
-        return Tiling(*shares, None, threads(n))
+        return Tiling(*shares(rules.uniform_align), None, H20.threads(n))
     if name == "stateless_random_normal_v3":
-        return Tiling(*shares, buffer // (4 * (5 + tensor_parameters)) // 32 * 32)
-    room, align = (buffer - 8192) // 20, rules.normal_v2_tile_align
-    return Tiling(
-        *shares,
-        round_up(room, align) if rules.normal_v2_tile_rounding == "up" else room // align * align,
-    )
+        room = buffer_bytes // (4 * (_FLOAT32_BUFFERS + tensor_parameters))
+        return Tiling(*shares(rules.normal_v3_align), room // 32 * 32)
+    room = (buffer_bytes - _V2_RESERVED_BYTES) // (4 * _FLOAT32_BUFFERS)
+    align = rules.normal_v2_tile_align
+    tile = round_up(room, align) if rules.normal_v2_tile_rounding == "up" else room // align * align
+    return Tiling(*shares(rules.normal_v2_align), tile)

@@ -9,6 +9,7 @@ from jax import lax
 
 from .._dtypes import I32, U32, Spec
 from .._errors import ArgumentError
+from ._arguments import known
 
 
 def _words_of(values: Any, name: str) -> Any:
@@ -18,20 +19,27 @@ def _words_of(values: Any, name: str) -> Any:
         raise ArgumentError(
             f"{name} must be a 64-bit integer or a uint32 pair (low, high), not {given}."
         )
-    if not isinstance(values, jax.core.Tracer):
+    if known(values):
         return np.asarray(values).astype("<u8")[..., None].view("<u4")
     if values.dtype.itemsize == 8:
         return lax.bitcast_convert_type(values, U32)
-    signed = jnp.issubdtype(values.dtype, jnp.signedinteger)
-    return jnp.stack(
-        [values.astype(U32), (values.astype(I32) >> 31).astype(U32) * np.uint32(signed)], -1
-    )
+    high = jnp.zeros_like(values, U32)
+    if jnp.issubdtype(values.dtype, jnp.signedinteger):
+        high = (values.astype(I32) >> 31).astype(U32)  # The sign, in every bit.
+    return jnp.stack([values.astype(U32), high], -1)
 
 
 def uint32_pair(value: Any, name: str = "value") -> Any:
-    """A 64-bit integer as uint32 `[low, high]`: the form that `jit` and `vmap` pass whole with 64-bit types off.
+    """A 64-bit integer as uint32 `[low, high]`, which `jit` and `vmap` never narrow.
 
-    A negative value is read as its two's complement. A pair is returned as it is.
+    Args:
+        value: a negative one is read as its two's complement. A pair is returned as it is.
+        name: what an error calls it.
+
+    Example:
+        >>> import jnpu
+        >>> jnpu.random.uint32_pair(2**32 + 5).tolist()
+        [5, 1]
     """
     if isinstance(value, list | tuple) and len(value) == 1:
         return uint32_pair(value[0], name)
@@ -50,9 +58,8 @@ def uint32_pair(value: Any, name: str = "value") -> Any:
 
 
 def join(*parts: Any) -> Any:
-    return (jnp if any(isinstance(part, jax.core.Tracer) for part in parts) else np).concatenate(
-        parts
-    )
+    """Words that are known stay NumPy arrays, so that they can still be checked."""
+    return np.concatenate(parts) if known(*parts) else jnp.concatenate(parts)
 
 
 def counter_words(counter: Any, name: str = "counter", lone: str = "low") -> Any:
@@ -74,14 +81,15 @@ def counter_words(counter: Any, name: str = "counter", lone: str = "low") -> Any
         )
     pairs = [uint32_pair(half, name) for half in halves]
     if len(pairs) == 1:
-        pairs.insert(lone == "low", np.zeros(2, U32))
+        zero = np.zeros(2, U32)
+        pairs = [*pairs, zero] if lone == "low" else [zero, *pairs]
     return join(*pairs)
 
 
 def offset_words(offset: Any) -> Any:
     """A traced offset cannot be checked; like the op, the kernel then rounds it up."""
     words = uint32_pair(offset, "offset")
-    if not isinstance(words, jax.core.Tracer) and np.asarray(words)[0] % 4:
+    if known(words) and np.asarray(words)[0] % 4:
         raise ArgumentError(f"offset={as_int(words)} must be a multiple of 4.")
     return words
 
@@ -94,4 +102,5 @@ def as_int(words: Any) -> int:
 def advanced(words: Any, by: int) -> jax.Array:
     """`words + by`, modulo 2**64."""
     low = words[0] + np.uint32(by % 2**32)
-    return jnp.stack([low, words[1] + np.uint32(by >> 32) + (low < words[0]).astype(U32)])
+    carry = (low < words[0]).astype(U32)
+    return jnp.stack([low, words[1] + np.uint32(by >> 32) + carry])

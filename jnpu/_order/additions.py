@@ -1,0 +1,51 @@
+"""The single additions of which every order is made.
+
+Each rounds to nearest even and flushes a subnormal result.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+from jax import Array, lax
+
+from .._dtypes import F32, F64
+from .._numerics.rounding import narrow, round_sum, to_float32
+
+Load = Callable[[Array], Array]
+"""Turns stored values into the float32 terms of a sum. It maps 0 to 0."""
+
+Item = TypeVar("Item")
+
+
+def load_term(x: Array) -> Array:
+    """A stored float as a term of a sum: float32, and zero if it is subnormal."""
+    return round_sum(to_float32(x))
+
+
+def loaded(x: Array) -> Array:
+    """The `Load` for terms that are float32 and flushed already."""
+    return x
+
+
+def add(a: Array, b: Array, dtype: np.dtype = F32) -> Array:
+    """One addition in `dtype`, on values that are held as float32."""
+    total = round_sum(lax.add(a, b))
+    return total if dtype == F32 else load_term(narrow(total, dtype))
+
+
+def by_pairs(items: Sequence[Item], combine: Callable[[Item, Item], Item]) -> Item:
+    """Combines neighbours, and repeats until one item is left."""
+    while len(items) > 1:
+        items = [functools.reduce(combine, items[i : i + 2]) for i in range(0, len(items), 2)]
+    return items[0]
+
+
+def wide_step(accumulator: Array, terms: Sequence[Array]) -> Array:
+    """Adds float64 terms to a float32 accumulator as one wide sum, rounded once.
+
+    The fixed float64 order: chains of four consecutive terms, those by pairs, then the accumulator.
+    """
+    chains = [functools.reduce(lax.add, terms[i : i + 4]) for i in range(0, len(terms), 4)]
+    return round_sum(lax.add(by_pairs(chains, lax.add), accumulator.astype(F64)))

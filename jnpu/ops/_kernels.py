@@ -1,0 +1,73 @@
+"""What the checks and the kernels of several ops share."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from jax import Array
+
+from .._chips.device import Device
+from .._dtypes import F16, FLOATS, I32, U32, Spec, is_inexact
+from .._errors import DtypeError, UnmodelledOpError
+from .._numerics.elementwise import fused
+from .._numerics.rounding import Mode, narrow, round_hf32, to_float32, widen_flushed
+from .._order.additions import Load
+from .._plan.plan import Plan
+
+
+def require_modelled(dtype: np.dtype, integers: bool = False) -> None:
+    """The AI CPU sums float64 and complex values in an order that is not published."""
+    if is_inexact(dtype) and dtype not in FLOATS:
+        raise UnmodelledOpError(f"jnpu has no order of additions for {dtype}. Cast to float32.")
+    if not is_inexact(dtype) and not integers:
+        raise DtypeError(f"This op needs floats, not {dtype}. Cast to float32.")
+
+
+def sum_dtype(dtype: np.dtype) -> np.dtype:
+    """Booleans and narrow integers are counted in 32 bits, as in JAX."""
+    if is_inexact(dtype) or dtype.itemsize >= 4:
+        return dtype
+    return U32 if dtype.kind == "u" else I32
+
+
+def rows_beside(x: Spec, axis: int) -> int:
+    """How many separate rows run along `axis`."""
+    others = list(x.shape)
+    del others[axis]
+    return math.prod(others)
+
+
+def lie_last(axes: Sequence[int]) -> bool:
+    """Whether these negative axes are the last ones, so that their elements stand side by side."""
+    return sorted(axes) == list(range(-len(axes), 0))
+
+
+def engine_mode(plan: Plan) -> Mode:
+    """The AI CPU computes as IEEE 754 says; the AI Core, as the chip does."""
+    if plan.engine != "aicore":
+        return Mode()
+    formats = plan.device.soc.formats
+    exempt = plan.op == "sqrt" and formats.sqrt_keeps_subnormals
+    return Mode(
+        flush=formats.subnormals == "flushed" and not exempt, saturate=plan.device.saturates
+    )
+
+
+def finish(plan: Plan, result: Array) -> Array:
+    """Rounds a kernel's float32 result to the output dtype, once."""
+    return narrow(result, plan.output.dtype, engine_mode(plan).saturate)
+
+
+def scale_by_count(total: Array, count: int) -> Array:
+    """A mean multiplies by the rounded reciprocal; it does not divide."""
+    return fused("mul", total, 1 / count if count else math.nan)
+
+
+def cube_load(device: Device, cube_format: str, dtype: np.dtype) -> Load:
+    """How operands, promoted to `dtype`, become the values that the cube multiplies."""
+    cube = device.soc.cube
+    if cube_format == "hf32":
+        return lambda x: round_hf32(widen_flushed(x), cube.hf32_bits, cube.hf32_ties)
+    if cube_format == "float16" and dtype != F16:
+        return lambda x: to_float32(narrow(to_float32(x), F16, device.saturates))
+    return widen_flushed
