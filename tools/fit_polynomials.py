@@ -11,10 +11,11 @@ def show(name: str, fn: Callable[[np.ndarray], np.ndarray], degree: int) -> None
     """Interpolates `fn` at the Chebyshev points of [-1, 1]."""
     coefficients = chebyshev.cheb2poly(chebyshev.chebinterpolate(fn, degree))
     x = np.linspace(-1, 1, 20_001)[1:-1]
-    error = np.abs(np.polyval(coefficients[::-1], x) / fn(x) - 1).max()
-    print(
-        f"# relative error {error:.1e}\n{name} = {tuple(float(f'{c:.13g}') for c in coefficients)}"
-    )
+    fitted = np.polyval(coefficients[::-1], x)
+    error = np.abs(fitted / fn(x) - 1).max()
+    rounded = tuple(float(f"{coefficient:.13g}") for coefficient in coefficients)
+    print(f"# relative error {error:.1e}")
+    print(f"{name} = {rounded}")
 
 
 def scaled_erfc(t: np.ndarray) -> np.ndarray:
@@ -30,12 +31,12 @@ def inverse_erf_ratio(w: np.ndarray) -> np.ndarray:
 
 
 def show_exp() -> None:
-    """(exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2, rounded to float32 so that its products are exact."""
+    """Fits (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2."""
     half = np.log(2) / 2
     fit = chebyshev.Chebyshev.interpolate(lambda r: (np.expm1(r) - r) / r**2, 5, [-half, half])
-    print(
-        f"_EXP_TAIL = {tuple(fit.convert(kind=np.polynomial.Polynomial).coef.astype(np.float32).tolist())}"
-    )
+    coefficients = fit.convert(kind=np.polynomial.Polynomial).coef
+    rounded = coefficients.astype(np.float32)  # So that their products are exact in float64.
+    print(f"_EXP_TAIL = {tuple(rounded.tolist())}")
 
 
 if __name__ == "__main__":

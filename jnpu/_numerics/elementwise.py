@@ -34,17 +34,34 @@ FUNCTIONS: dict[str, Function] = {
     **ARITHMETIC,
     "fma": fused_multiply_add,
     "pow": elementary.power,
-    **{fn.__name__: fn for fn in (special.erf, special.erfc, special.erf_inv)},
-    **{
-        name: getattr(elementary, name)
-        for family in (
-            ("sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "logistic"),
-            ("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
-            ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
-        )
-        for name in family
-    },
+    "erf": special.erf,
+    "erfc": special.erfc,
+    "erf_inv": special.erf_inv,
+    "sqrt": elementary.sqrt,
+    "rsqrt": elementary.rsqrt,
+    "cbrt": elementary.cbrt,
+    "exp": elementary.exp,
+    "exp2": elementary.exp2,
+    "expm1": elementary.expm1,
+    "log": elementary.log,
+    "log2": elementary.log2,
+    "log1p": elementary.log1p,
+    "logistic": elementary.logistic,
+    "sin": elementary.sin,
+    "cos": elementary.cos,
+    "tan": elementary.tan,
+    "asin": elementary.asin,
+    "acos": elementary.acos,
+    "atan": elementary.atan,
+    "atan2": elementary.atan2,
+    "sinh": elementary.sinh,
+    "cosh": elementary.cosh,
+    "tanh": elementary.tanh,
+    "asinh": elementary.asinh,
+    "acosh": elementary.acosh,
+    "atanh": elementary.atanh,
 }
+"""Functions of float32 values widened to float64, by name. `apply` rounds their results."""
 
 _FLAT_AT_ZERO = ("exp", "exp2", "logistic", "cosh", "erfc")
 """Whether the host flushes a subnormal operand of these makes no difference."""
@@ -59,55 +76,78 @@ _DOUBLE: dict[str, Function] = {
 
 def _broadcast(operands: Sequence[Array]) -> list[Array]:
     shape = lax.broadcast_shapes(*(x.shape for x in operands))
-    return [
-        lax.broadcast_in_dim(x, shape, range(len(shape) - x.ndim, len(shape))) for x in operands
-    ]
+    rank = len(shape)
+    return [lax.broadcast_in_dim(x, shape, range(rank - x.ndim, rank)) for x in operands]
+
+
+def _hosts_agree_in_float32(name: str, operands: Sequence[Array], mode: Mode) -> bool:
+    """Whether a result below `TINY` cannot arise, or is exact and then flushed."""
+    all_float16 = all(x.dtype == F16 for x in operands)
+    if name in ("add", "sub"):
+        return all_float16 or mode.flush
+    return name == "mul" and all_float16
 
 
 def apply(name: str, *operands: Array, dtype: np.dtype, mode: Mode) -> Array:
     """Computes a function in float32, rounded to nearest, and then rounds that to `dtype`."""
-    if dtype.kind == "c" or dtype == F64:
+    if dtype == F64:
         a, b = _broadcast(operands)
-        return _DOUBLE[name](a, b) if dtype == F64 else _complex(name, a, b, mode)
-    halves = all(x.dtype == F16 for x in operands)
-    if (name in ("add", "sub") and (halves or mode.flush)) or (name == "mul" and halves):
-        # Hosts agree on these in float32: a result below TINY is exact, or cannot arise.
-        single = flush(ARITHMETIC[name](*_broadcast([widen_flushed(x) for x in operands])))
+        return _DOUBLE[name](a, b)
+    if dtype.kind == "c":
+        a, b = _broadcast(operands)
+        return _complex(name, a, b, mode)
+
+    if _hosts_agree_in_float32(name, operands, mode):
+        widened = _broadcast([widen_flushed(x) for x in operands])
+        single = flush(ARITHMETIC[name](*widened))
     elif name in _FLAT_AT_ZERO:
-        single = round_float64(FUNCTIONS[name](to_float32(operands[0]).astype(F64)), mode.flush)
+        operand = to_float32(operands[0]).astype(F64)
+        single = round_float64(FUNCTIONS[name](operand), mode.flush)
     else:
-        wide = _broadcast([to_float64(x, mode.flush) for x in operands])
-        single = round_float64(FUNCTIONS[name](*wide), mode.flush)
+        widened = _broadcast([to_float64(x, mode.flush) for x in operands])
+        single = round_float64(FUNCTIONS[name](*widened), mode.flush)
     return narrow(single, dtype, mode.saturate)
 
 
 def fused(name: str, *operands: Array | float) -> Array:
     """One float32 operation inside a fused kernel, where subnormals are flushed on every chip."""
-    return apply(name, *(jnp.asarray(x, F32) for x in operands), dtype=F32, mode=Mode(flush=True))
+    singles = [jnp.asarray(x, F32) for x in operands]
+    return apply(name, *singles, dtype=F32, mode=Mode(flush=True))
 
 
 def decay(x: Array, top: Array) -> Array:
     """`fused("exp", fused("sub", x, top))`, without the steps that cannot change an exponential."""
-    return round_sum(elementary.exp((to_float32(x) - to_float32(top)).astype(F64)))
+    difference = to_float32(x) - to_float32(top)
+    return round_sum(elementary.exp(difference.astype(F64)))
 
 
 def _complex(name: str, a: Array, b: Array, mode: Mode) -> Array:
     """The schoolbook product and Smith's quotient, with every real operation rounded."""
 
-    def part(name: str) -> Function:
+    def rounded(name: str) -> Function:
         return lambda x, y: apply(name, x, y, dtype=x.dtype, mode=mode)
 
-    add, sub, mul, div = map(part, ARITHMETIC)
-    p, q, r, s = a.real, a.imag, b.real, b.imag
+    add, sub, mul, div = map(rounded, ("add", "sub", "mul", "div"))
+    p, q = a.real, a.imag
+    r, s = b.real, b.imag
+    if name == "add":
+        return lax.complex(add(p, r), add(q, s))
+    if name == "sub":
+        return lax.complex(sub(p, r), sub(q, s))
     if name == "mul":
-        return lax.complex(sub(mul(p, r), mul(q, s)), add(mul(p, s), mul(q, r)))
-    if name != "div":
-        return lax.complex(part(name)(p, r), part(name)(q, s))
-    turn = bits(lax.abs(r)) < bits(lax.abs(s))  # Then divide -i a by -i b.
-    p, q, r, s = choose(turn, q, p), choose(turn, -p, q), choose(turn, s, r), choose(turn, -r, s)
+        real = sub(mul(p, r), mul(q, s))
+        imaginary = add(mul(p, s), mul(q, r))
+        return lax.complex(real, imaginary)
+
+    # Smith's formula needs |s| <= |r|. Multiplying both operands by -i makes it so.
+    turn = bits(lax.abs(r)) < bits(lax.abs(s))
+    p, q = choose(turn, q, p), choose(turn, -p, q)
+    r, s = choose(turn, s, r), choose(turn, -r, s)
     ratio = choose(is_zero(r), 0, div(s, r))
     scale = add(r, mul(s, ratio))
-    return lax.complex(div(add(p, mul(q, ratio)), scale), div(sub(q, mul(p, ratio)), scale))
+    real = div(add(p, mul(q, ratio)), scale)
+    imaginary = div(sub(q, mul(p, ratio)), scale)
+    return lax.complex(real, imaginary)
 
 
 def round_to_integer(x: Array, how: str) -> Array:
@@ -115,8 +155,20 @@ def round_to_integer(x: Array, how: str) -> Array:
     wide = x if x.dtype == F64 else to_float32(x)
     whole = jnp.trunc(wide)
     if how == "floor":
-        whole = choose(jnp.signbit(x) & ~is_zero(x) & (whole == 0), -1, lax.floor(wide))
+        # A flushing host would give -0 for a negative subnormal.
+        just_below_zero = jnp.signbit(x) & ~is_zero(x) & (whole == 0)
+        whole = choose(just_below_zero, -1, lax.floor(wide))
     return cast(whole, x.dtype)
+
+
+def _cast_to_float(x: Array, dtype: np.dtype, saturate: bool) -> Array:
+    if dtype == F64:
+        return pin(to_float64(x)) if is_float(x.dtype) else x.astype(F64)
+    single = round_float64(x) if x.dtype == F64 else to_float32(x)
+    if dtype in FLOATS:
+        return narrow(single, dtype, saturate)
+    # The barrier keeps the compiler from skipping a round trip through an 8-bit float.
+    return lax.optimization_barrier(pin(single).astype(dtype))
 
 
 def cast(x: Array, dtype: np.dtype, saturate: bool = False) -> Array:
@@ -127,25 +179,21 @@ def cast(x: Array, dtype: np.dtype, saturate: bool = False) -> Array:
         part = np.finfo(dtype).dtype
         return lax.complex(cast(jnp.real(x), part), cast(jnp.imag(x), part))
     if x.dtype.kind == "c":
-        return (
-            ~(is_zero(x.real) & is_zero(x.imag)) if dtype == BOOL else cast(x.real, dtype, saturate)
-        )
+        if dtype == BOOL:
+            return ~(is_zero(x.real) & is_zero(x.imag))
+        return cast(x.real, dtype, saturate)
     if dtype == BOOL:
         return ~is_zero(x)
-    if not is_float(dtype):
-        return (to_float32(x) if x.dtype in FLOATS else x).astype(dtype)
-    if dtype == F64:
-        return pin(to_float64(x)) if is_float(x.dtype) else x.astype(F64)
-    single = round_float64(x) if x.dtype == F64 else to_float32(x)
-    if dtype in FLOATS:
-        return narrow(single, dtype, saturate)
-    return lax.optimization_barrier(
-        pin(single).astype(dtype)
-    )  # An 8-bit round trip must not be skipped.
+    if is_float(dtype):
+        return _cast_to_float(x, dtype, saturate)
+    if x.dtype in FLOATS:
+        return to_float32(x).astype(dtype)
+    return x.astype(dtype)
 
 
 def integer_divide(a: Array, b: Array, how: str) -> Array:
     """The exact quotient, rounded by "trunc" or "floor". A zero divisor gives all ones."""
     a, b = _broadcast([a, b])
-    safe = choose(b == 0, 1, b)
-    return choose(b == 0, ~jnp.zeros_like(a), lax.div(a, safe) if how == "trunc" else a // safe)
+    divisor = choose(b == 0, 1, b)
+    result = lax.div(a, divisor) if how == "trunc" else a // divisor
+    return choose(b == 0, ~jnp.zeros_like(a), result)

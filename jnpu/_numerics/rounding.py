@@ -7,24 +7,31 @@ are jitted, so that each is traced once for a shape.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from .._dtypes import BF16, F16, F32, F64, I32, U16, U32, is_float
 
 TINY = 2.0**-126
 """The smallest normal float32 and bfloat16."""
 
-_SIGN, _MAGNITUDE, _EXPONENT = (
-    np.uint32(0x8000_0000),
-    np.uint32(0x7FFF_FFFF),
-    np.uint32(0x7F80_0000),
-)
-_and, _or = lax.bitwise_and, lax.bitwise_or  # The operators take several times longer to trace.
+# The operators take several times longer to trace.
+_and = lax.bitwise_and
+_or = lax.bitwise_or
+
+# The fields of a float32.
+_SIGN = np.uint32(0x8000_0000)
+_MAGNITUDE = np.uint32(0x7FFF_FFFF)
+_EXPONENT = np.uint32(0x7F80_0000)
+
+# A float16 has 13 fewer bits of mantissa, and its exponent is biased by 15 instead of 127.
 _HALF_BIAS = np.uint32((127 - 15) << 23)
+_SMALLEST_NORMAL_HALF = _HALF_BIAS + (1 << 23)  # As a float32.
+
 _QUIET_NAN = {F16: 0x7E00, BF16: 0x7FC0, F32: 0x7FC0_0000}
 _INFINITY = {F16: 0x7C00, BF16: 0x7F80, F32: 0x7F80_0000}
 
@@ -40,11 +47,11 @@ def bits(x: Array) -> Array:
     return lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
 
 
-def from_bits(pattern: Array, dtype: Any) -> Array:
+def from_bits(pattern: Array, dtype: DTypeLike) -> Array:
     return lax.bitcast_convert_type(pattern, dtype)
 
 
-def choose(condition: Array, if_true: Any, if_false: Array) -> Array:
+def choose(condition: Array, if_true: Array | float, if_false: Array) -> Array:
     """`jnp.where` for equal shapes, or a number as `if_true`, at a fraction of its tracing cost."""
     if not isinstance(if_true, Array):
         if_true = lax.full(if_false.shape, if_true, if_false.dtype)
@@ -53,8 +60,11 @@ def choose(condition: Array, if_true: Any, if_false: Array) -> Array:
 
 def is_zero(x: Array) -> Array:
     """`x == 0`, which a flushing host would also say of a subnormal."""
+    if not is_float(x.dtype):
+        return x == 0
+    without_sign = bits(x) << 1
     # Halving keeps the compiler from turning a test of the bits back into a float comparison.
-    return (bits(x) << 1).astype(F32) * np.float32(0.5) == 0 if is_float(x.dtype) else x == 0
+    return without_sign.astype(F32) * np.float32(0.5) == 0
 
 
 def pin(x: Array) -> Array:
@@ -63,16 +73,18 @@ def pin(x: Array) -> Array:
 
 
 def coarsen(x: Array) -> Array:
-    """Clears the last bit of a float64: a pin that costs one operation, where that bit is not needed.
+    """Clears the last bit of a float64: a pin that costs one operation, where that bit is spare.
 
     It also reads `x` only once, without which XLA stores every quotient and root in memory.
     """
-    return from_bits(lax.bitwise_and(bits(x), np.uint64(2**64 - 2)), F64)
+    return from_bits(_and(bits(x), np.uint64(2**64 - 2)), F64)
 
 
 def true_divide(a: Array, b: Array) -> Array:
-    """A divisor that depends on the dividend cannot be turned into a reciprocal."""
-    return lax.div(a, choose(lax.ne(a, a), a, b))
+    """`a / b` as a division, which no compiler replaces with a product."""
+    # A divisor that depends on the dividend cannot be turned into a reciprocal.
+    divisor = choose(lax.ne(a, a), a, b)
+    return lax.div(a, divisor)
 
 
 def quotient(a: Array, b: Array) -> Array:
@@ -83,39 +95,54 @@ def quotient(a: Array, b: Array) -> Array:
 def flush(x: Array) -> Array:
     """Replaces float32 subnormals with a zero of the same sign."""
     pattern = bits(x)
-    return from_bits(
-        choose(lax.eq(_and(pattern, _EXPONENT), np.uint32(0)), _and(pattern, _SIGN), pattern), F32
-    )
+    below_tiny = lax.eq(_and(pattern, _EXPONENT), np.uint32(0))
+    signed_zero = _and(pattern, _SIGN)
+    return from_bits(choose(below_tiny, signed_zero, pattern), F32)
 
 
 def to_float32(x: Array) -> Array:
     """Widens a narrower float exactly."""
     if x.dtype == BF16:
-        return from_bits(lax.shift_left(bits(x).astype(U32), np.uint32(16)), F32)
-    return _from_half(bits(x).astype(U32)) if x.dtype == F16 else x.astype(F32)
+        pattern = bits(x).astype(U32)
+        return from_bits(lax.shift_left(pattern, np.uint32(16)), F32)
+    if x.dtype == F16:
+        return _from_half(bits(x).astype(U32))
+    return x.astype(F32)
 
 
 def _from_half(pattern: Array) -> Array:
-    """XLA's own float16 conversions fail to link on CPUs that lack the instruction."""
+    """The float32 value of a float16's bits, which are held in uint32.
+
+    XLA's own float16 conversions fail to link on CPUs that lack the instruction.
+    """
     magnitude = pattern & 0x7FFF
-    wide = choose(magnitude >= 0x7C00, magnitude << 13 | _EXPONENT, (magnitude << 13) + _HALF_BIAS)
+    not_finite = magnitude >= _INFINITY[F16]
+    normal = choose(not_finite, (magnitude << 13) | _EXPONENT, (magnitude << 13) + _HALF_BIAS)
+    # A subnormal's bits count units of 2**-24.
     subnormal = bits(from_bits(magnitude, I32).astype(F32) * np.float32(2.0**-24))
-    return from_bits(choose(magnitude < 0x400, subnormal, wide) | (pattern & 0x8000) << 16, F32)
+    unsigned = choose(magnitude < 0x400, subnormal, normal)
+    sign = (pattern & 0x8000) << 16
+    return from_bits(unsigned | sign, F32)
 
 
 def _to_half(pattern: Array) -> Array:
+    """Rounds a float32's bits to a float16's, held in uint32. NaN is left to the caller."""
     magnitude = pattern & _MAGNITUDE
-    normal = lax.min(
-        _add_half(magnitude - _HALF_BIAS, dropped=13, ties="even") >> 13, np.uint32(0x7C00)
-    )
+    rounded = _add_half(magnitude - _HALF_BIAS, dropped=13, ties="even") >> 13
+    normal = lax.min(rounded, np.uint32(_INFINITY[F16]))
     # Adding 0.5 leaves units of 2**-24, rounded to even, in the low bits of the mantissa.
     subnormal = bits(from_bits(magnitude, F32) + np.float32(0.5)) & 0x7FF
-    return choose(magnitude < _HALF_BIAS + (1 << 23), subnormal, normal) | (pattern & _SIGN) >> 16
+    unsigned = choose(magnitude < _SMALLEST_NORMAL_HALF, subnormal, normal)
+    sign = (pattern & _SIGN) >> 16
+    return unsigned | sign
 
 
 def widen_flushed(x: Array) -> Array:
     """A reduction's operand: float32, with subnormals counted as zero."""
-    return to_float32(x) if x.dtype == F16 else flush(to_float32(x))
+    single = to_float32(x)
+    if x.dtype == F16:
+        return single  # Every nonzero float16 is a normal float32.
+    return flush(single)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -126,17 +153,23 @@ def narrow(x: Array, dtype: np.dtype, saturate: bool = False) -> Array:
     """
     if dtype == F32 and not saturate:
         return pin(x)
+
+    pattern = bits(x)
     if dtype == BF16:
-        pattern = lax.shift_right_logical(
-            _add_half(bits(x), dropped=16, ties="even"), np.uint32(16)
-        ).astype(U16)
-    else:
-        pattern = _to_half(bits(x)).astype(U16) if dtype == F16 else bits(x)
+        rounded = _add_half(pattern, dropped=16, ties="even")
+        pattern = lax.shift_right_logical(rounded, np.uint32(16)).astype(U16)
+    elif dtype == F16:
+        pattern = _to_half(pattern).astype(U16)
+
     if saturate:
         word = pattern.dtype.type
-        infinite = lax.eq(pattern & word(np.iinfo(word).max >> 1), word(_INFINITY[dtype]))
+        magnitude = pattern & word(np.iinfo(word).max >> 1)
+        infinite = lax.eq(magnitude, word(_INFINITY[dtype]))
+        # The largest finite value comes just before infinity.
         pattern = choose(infinite, pattern - word(1), pattern)
-    return from_bits(choose(lax.ne(x, x), 0 if saturate else _QUIET_NAN[dtype], pattern), dtype)
+
+    nan_pattern = 0 if saturate else _QUIET_NAN[dtype]
+    return from_bits(choose(lax.ne(x, x), nan_pattern, pattern), dtype)
 
 
 def _add_half(pattern: Array, dropped: int, ties: str) -> Array:
@@ -152,7 +185,8 @@ def round_hf32(x: Array, mantissa_bits: int, ties: str) -> Array:
     """Rounds float32 to HF32, which keeps the exponent and `mantissa_bits` of the mantissa."""
     dropped = 23 - mantissa_bits
     kept = np.uint32(0xFFFF_FFFF >> dropped << dropped)
-    return choose(lax.ne(x, x), np.nan, from_bits(_add_half(bits(x), dropped, ties) & kept, F32))
+    rounded = _add_half(bits(x), dropped, ties) & kept
+    return choose(lax.ne(x, x), np.nan, from_bits(rounded, F32))
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -162,42 +196,54 @@ def to_float64(x: Array, flushing: bool = False) -> Array:
         return widen_flushed(x).astype(F64)
     single = to_float32(x)
     pattern = bits(single)
+
+    # Measure the value in units of 2**-149, which is what a subnormal's bits count.
     count = from_bits(_and(pattern, _MAGNITUDE), I32)
-    signed_count = from_bits(_or(bits(count.astype(F32)), _and(pattern, _SIGN)), F32).astype(F64)
-    # Scaling last lets XLA repeat all this in each consumer; a final select would be stored, in float64.
-    units = choose(
-        lax.lt(count, np.int32(1 << 23)), signed_count, lax.mul(single.astype(F64), 2.0**149)
-    )
+    signed_count = _or(bits(count.astype(F32)), _and(pattern, _SIGN))
+    subnormal_units = from_bits(signed_count, F32).astype(F64)
+    is_subnormal = lax.lt(count, np.int32(1 << 23))
+    normal_units = lax.mul(single.astype(F64), 2.0**149)
+    units = choose(is_subnormal, subnormal_units, normal_units)
+
+    # Scaling last lets XLA repeat all this in each consumer. A final select would be stored.
     return lax.mul(units, 2.0**-149)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def round_float64(x: Array, flushing: bool = False) -> Array:
     """Rounds float64 to float32. Flushing zeroes whatever is below `TINY` before it is rounded."""
-    single, magnitude = x.astype(F32), lax.abs(x)
+    single = x.astype(F32)
+    magnitude = lax.abs(x)
     small = _and(bits(single), _SIGN)
     if not flushing:
         # Adding 2**-97 leaves units of 2**-149, rounded to even, in the low bits of the mantissa.
-        small = _or(small, bits(lax.add(magnitude, 2.0**-97)).astype(U32))
-    return choose(lax.lt(magnitude, np.float64(TINY)), from_bits(small, F32), single)
+        units = bits(lax.add(magnitude, 2.0**-97)).astype(U32)
+        small = _or(small, units)
+    below_tiny = lax.lt(magnitude, np.float64(TINY))
+    return choose(below_tiny, from_bits(small, F32), single)
 
 
 @jax.jit
 def round_sum(x: Array) -> Array:
     """Rounds a float32 or float64 partial sum to float32, with +0 for anything below `TINY`."""
-    return choose(lax.lt(lax.abs(x), x.dtype.type(TINY)), 0, x.astype(F32))
+    below_tiny = lax.lt(lax.abs(x), x.dtype.type(TINY))
+    return choose(below_tiny, 0, x.astype(F32))
 
 
 def round_to_odd(x: Array, error: Array) -> Array:
     """Marks float64 `x` as inexact, so that narrowing it rounds as `x + error` would."""
     direction = x * error  # NaN where x is infinite, which leaves it as it is.
     toward_zero = choose(direction < 0, bits(x) - np.uint64(1), bits(x))
-    return from_bits(choose(lax.abs(direction) > 0, toward_zero | np.uint64(1), toward_zero), F64)
+    inexact = lax.abs(direction) > 0
+    return from_bits(choose(inexact, toward_zero | np.uint64(1), toward_zero), F64)
 
 
 def fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
     """`a * b + c` for widened float32 values, ready to be rounded to float32 once."""
     product = a * b  # Exact.
     total = pin(product + c)
+    # Knuth's two-sum finds what the addition lost of each term.
     from_c = total - product
-    return round_to_odd(total, (product - (total - from_c)) + pin(c - from_c))
+    lost_of_product = product - (total - from_c)
+    lost_of_c = pin(c - from_c)
+    return round_to_odd(total, lost_of_product + lost_of_c)
