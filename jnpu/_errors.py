@@ -19,7 +19,7 @@ class ChipError(Error, ValueError):
 
 
 class DtypeError(Error, TypeError):
-    """The chip refuses this dtype for this op. Cast the operand, or set the option that is named."""
+    """The chip refuses this dtype for this op. Cast the operand, or set the option named."""
 
 
 class MissingKeyError(Error, ValueError):
@@ -45,7 +45,11 @@ class LimitError(Error, ValueError):
 
 
 class EndlessLoopError(LimitError):
-    """A loop was still running at the step limit. `outcomes` holds the results of the schedules that ended."""
+    """A loop was still running at the step limit.
+
+    Attributes:
+        outcomes: the results of the schedules that ended.
+    """
 
     outcomes: frozenset[tuple[Any, ...]] = frozenset()
 
@@ -55,7 +59,11 @@ class InconsistencyError(Error, AssertionError):
 
 
 class RevealError(Error, ValueError):
-    """The black box is not one fixed tree of float32 additions."""
+    """The black box is not one fixed tree of float32 additions.
+
+    Attributes:
+        tree: the `jnpu.Tree` that was found, if only its replay gives other bits; otherwise None.
+    """
 
     tree: Any = None
 
@@ -73,7 +81,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 def whole_number(
     name: str, value: Any, *, least: int | None = None, most: int | None = None
 ) -> int:
-    """Checks that the argument `name` is an integer, at least `least`, and within the limit `most`."""
+    """Checks that the argument `name` is an integer from `least` up to the limit `most`."""
     try:
         number = operator.index(value)
     except TypeError:
