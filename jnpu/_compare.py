@@ -4,31 +4,54 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
 from ._dtypes import Spec, is_float
 from ._errors import ArgumentError
+from ._leaf_order import has_own_order, leaves_in_order
 
-if TYPE_CHECKING:
-    import chex
+PyTree: TypeAlias = Any
 
 _CHUNK = 2**18  # Keeps the float64 temporaries in cache.
 
 
+class _Products(NamedTuple):
+    """The dot products from which a cosine is found. Those of two pieces add up."""
+
+    xy: float
+    xx: float
+    yy: float
+
+    @classmethod
+    def of(cls, x: np.ndarray, y: np.ndarray) -> _Products:
+        return cls(float(x @ y), float(x @ x), float(y @ y))
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Comparison:
-    """The differences between two arrays or pytrees. It is true if all bits are equal.
+    """The differences between two arrays or pytrees, as `jnpu.compare` returns them.
+
+    It is true if all bits are equal.
 
     Attributes:
-        count: how many elements differ in their bits, out of `size`.
+        size: how many elements were compared.
+        count: how many of them differ in their bits.
         max_ulps: the most representable values between two elements; infinite if only one is NaN.
-        first_path, first_index: the first leaf that differs, and the row-major first element in it.
+        max_abs: the largest `|x - y|`.
         max_rel: the largest `|x - y| / max(|x|, |y|)`.
-        cosine: of the angle between the finite values, taken as two long vectors.
+        first_path: the first leaf that differs, or None.
+        first_index: the row-major first element that differs in that leaf, or None.
         leaves: for pytrees, the comparison of each leaf, by path.
+
+    Example:
+        >>> import numpy as np
+        >>> import jnpu
+        >>> result = jnpu.compare(np.float32([1, 2, 3, 4]), np.float32([1, 2.0000005, 3, 4]))
+        >>> bool(result), result.changed, result.first_index, result.max_ulps
+        (False, 0.25, (1,), 2.0)
     """
 
     size: int
@@ -38,11 +61,12 @@ class Comparison:
     max_rel: float
     first_path: str | None
     first_index: tuple[int, ...] | None
-    _products: tuple[float, float, float]
+    _products: _Products
     leaves: dict[str, Comparison] = dataclasses.field(default_factory=dict)
 
     @property
     def equal(self) -> bool:
+        """Whether all bits are equal."""
         return self.count == 0
 
     @property
@@ -52,14 +76,11 @@ class Comparison:
 
     @property
     def cosine(self) -> float:
-        cross, left, right = self._products
-        return (
-            min(1.0, cross / math.sqrt(left) / math.sqrt(right))
-            if left and right
-            else 1.0
-            if self.equal
-            else math.nan
-        )
+        """Of the angle between the finite values, taken as two long vectors."""
+        xy, xx, yy = self._products
+        if xx and yy:
+            return min(1.0, xy / math.sqrt(xx) / math.sqrt(yy))
+        return 1.0 if self.equal else math.nan  # A vector of zeros has no direction.
 
     def __bool__(self) -> bool:
         return self.equal
@@ -68,14 +89,17 @@ class Comparison:
         if self.equal:
             return f"all {self.size:,} elements have equal bits"
         return (
-            f"{self.count:,} of {self.size:,} elements differ ({100 * self.changed:.3g}%), first at "
-            f"{self.first_path}{list(self.first_index or ())}; at most {self.max_ulps:,.0f} ulps, "
-            f"{self.max_abs:.3g} absolute, {self.max_rel:.3g} relative; cosine {self.cosine:.12g}"
+            f"{self.count:,} of {self.size:,} elements differ ({100 * self.changed:.3g}%), "
+            f"first at {self.first_path}{list(self.first_index or ())}; "
+            f"at most {self.max_ulps:,.0f} ulps, {self.max_abs:.3g} absolute, "
+            f"{self.max_rel:.3g} relative; cosine {self.cosine:.12g}"
         )
 
     def __repr__(self) -> str:
-        differing = [f"  {leaf._summary()}" for leaf in self.leaves.values() if not leaf.equal]
-        return "\n".join([self._summary(), *(differing if len(self.leaves) > 1 else ())])
+        lines = [self._summary()]
+        if len(self.leaves) > 1:
+            lines += [f"  {leaf._summary()}" for leaf in self.leaves.values() if not leaf.equal]
+        return "\n".join(lines)
 
 
 def _words(x: np.ndarray) -> np.ndarray:
@@ -83,125 +107,182 @@ def _words(x: np.ndarray) -> np.ndarray:
 
 
 def ulps(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """How many representable values apart the elements are. The two zeros are 0 apart, as are two NaNs."""
+    """How many representable values apart the elements are. Two zeros, or two NaNs, are 0 apart."""
     if not is_float(x.dtype):
         return _words(np.maximum(x, y)) - _words(np.minimum(x, y))
+
+    # Without its sign, a float's bits count the representable values between it and zero.
     sign = 1 << (8 * x.itemsize - 1)
-    a, b = (_words(v).astype(np.uint64) for v in (x, y))
-    size_a, size_b = a & (sign - 1), b & (sign - 1)
-    apart = np.where(
-        (a ^ b) & sign, size_a + size_b, np.maximum(size_a, size_b) - np.minimum(size_a, size_b)
-    )
-    return np.where(
-        np.isnan(x) | np.isnan(y), np.where(np.isnan(x) == np.isnan(y), 0, np.inf), apart
-    )
+    x_bits = _words(x).astype(np.uint64)
+    y_bits = _words(y).astype(np.uint64)
+    x_steps = x_bits & (sign - 1)
+    y_steps = y_bits & (sign - 1)
+    opposite_signs = (x_bits ^ y_bits) & sign
+    on_one_side = np.maximum(x_steps, y_steps) - np.minimum(x_steps, y_steps)
+    apart = np.where(opposite_signs, x_steps + y_steps, on_one_side)
+
+    x_is_nan = np.isnan(x)
+    y_is_nan = np.isnan(y)
+    from_nan = np.where(x_is_nan & y_is_nan, 0, np.inf)
+    return np.where(x_is_nan | y_is_nan, from_nan, apart)
 
 
 def _merged(parts: list[Comparison], leaves: dict[str, Comparison]) -> Comparison:
-    first = next((part for part in parts if part.count), None)
-    worst = (
-        max((getattr(part, name) for part in parts), default=0.0)
-        for name in ("max_ulps", "max_abs", "max_rel")
+    first = next((part for part in parts if not part.equal), None)
+    products = _Products(
+        xy=math.fsum(part._products.xy for part in parts),
+        xx=math.fsum(part._products.xx for part in parts),
+        yy=math.fsum(part._products.yy for part in parts),
     )
-    products: Any = tuple(math.fsum(part._products[i] for part in parts) for i in range(3))
-    size, count = sum(part.size for part in parts), sum(part.count for part in parts)
-    where = (None, None) if first is None else (first.first_path, first.first_index)
-    return Comparison(size, count, next(worst), next(worst), next(worst), *where, products, leaves)
+    return Comparison(
+        size=sum(part.size for part in parts),
+        count=sum(part.count for part in parts),
+        max_ulps=max((part.max_ulps for part in parts), default=0.0),
+        max_abs=max((part.max_abs for part in parts), default=0.0),
+        max_rel=max((part.max_rel for part in parts), default=0.0),
+        first_path=None if first is None else first.first_path,
+        first_index=None if first is None else first.first_index,
+        _products=products,
+        leaves=leaves,
+    )
+
+
+def _finite_products(x: np.ndarray, y: np.ndarray) -> _Products:
+    products = _Products.of(x, y)
+    if all(map(math.isfinite, products)):
+        return products  # The usual case needs no mask.
+    finite = np.isfinite(x) & np.isfinite(y)
+    return _Products.of(x[finite], y[finite])
 
 
 @np.errstate(all="ignore")
 def _compare_chunk(
     x: np.ndarray, y: np.ndarray, path: str, offset: int, shape: tuple[int, ...]
 ) -> Comparison:
-    """`x` and `y` are [elements, parts]: a complex element has two parts."""
-    differs = np.flatnonzero((_words(x) != _words(y)).any(1))
-    a, b = x.astype(np.float64).ravel(), y.astype(np.float64).ravel()
-    products = float(a @ b), float(a @ a), float(b @ b)
-    if not all(map(math.isfinite, products)):
-        finite = np.isfinite(a) & np.isfinite(b)
-        products = (
-            float(a[finite] @ b[finite]),
-            float(a[finite] @ a[finite]),
-            float(b[finite] @ b[finite]),
+    """`x` and `y` are [elements, parts], from the flat position `offset` of a leaf of `shape`."""
+    x_values = x.astype(np.float64)
+    y_values = y.astype(np.float64)
+    products = _finite_products(x_values.ravel(), y_values.ravel())
+    differing = np.flatnonzero((_words(x) != _words(y)).any(axis=1))
+    if len(differing) == 0:
+        return Comparison(
+            size=len(x),
+            count=0,
+            max_ulps=0,
+            max_abs=0.0,
+            max_rel=0.0,
+            first_path=None,
+            first_index=None,
+            _products=products,
         )
-    if not len(differs):
-        return Comparison(len(x), 0, 0, 0.0, 0.0, None, None, products)
-    apart = ulps(x[differs], y[differs])
-    a, b = a.reshape(x.shape)[differs], b.reshape(x.shape)[differs]
-    gap = (
-        np.where(apart == 0, 0, np.nan_to_num(abs(a - b), nan=np.inf, posinf=np.inf))
-        if is_float(x.dtype)
-        else apart
-    )
-    relative = np.where(gap == 0, 0, np.nan_to_num(gap / np.maximum(abs(a), abs(b)), nan=np.inf))
-    index = tuple(map(int, np.unravel_index(offset + differs[0], shape)))
+
+    x_values = x_values[differing]
+    y_values = y_values[differing]
+    apart = ulps(x[differing], y[differing])
+    if is_float(x.dtype):
+        gap = np.nan_to_num(abs(x_values - y_values), nan=np.inf, posinf=np.inf)
+        gap = np.where(apart == 0, 0, gap)  # Such as two NaNs with different payloads.
+    else:
+        gap = apart  # Exact, where float64 would round a large integer.
+    larger = np.maximum(abs(x_values), abs(y_values))
+    relative = np.where(gap == 0, 0, np.nan_to_num(gap / larger, nan=np.inf))
+    first_index = np.unravel_index(offset + differing[0], shape)
     return Comparison(
-        len(x),
-        len(differs),
-        float(apart.max()),
-        float(gap.max()),
-        float(relative.max()),
-        path,
-        index,
-        products,
+        size=len(x),
+        count=len(differing),
+        max_ulps=float(apart.max()),
+        max_abs=float(gap.max()),
+        max_rel=float(relative.max()),
+        first_path=path,
+        first_index=tuple(map(int, first_index)),
+        _products=products,
     )
 
 
 def as_numbers(leaf: Any, path: str = "") -> np.ndarray:
-    is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
-    array = (
-        array.astype(array.dtype.newbyteorder("="), copy=False)
-        if not array.dtype.isnative
-        else array
-    )
-    if array.real.itemsize > 8 or (array.dtype.kind not in "biufc" and not is_float(array.dtype)):
+    """A leaf as a NumPy array of numbers in the host's byte order. A PRNG key gives its words."""
+    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        leaf = jax.random.key_data(leaf)
+    array = np.asarray(leaf)
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    is_numeric = array.dtype.kind in "biufc" or is_float(array.dtype)
+    if not is_numeric or array.real.itemsize > 8:
         raise ArgumentError(
             f"Cannot compare {path or 'the input'}: {array.dtype} is not a number of up to 64 bits."
         )
     return array
 
 
+def _real_parts(x: np.ndarray) -> np.ndarray:
+    """[elements, parts], where a complex element has two parts and any other has one."""
+    parts = 2 if x.dtype.kind == "c" else 1
+    return x.ravel().view(x.real.dtype).reshape(-1, parts)
+
+
 def _compare_leaf(x: Any, y: Any, path: str) -> Comparison:
-    x, y = as_numbers(x, path), as_numbers(y, path)
+    x = as_numbers(x, path)
+    y = as_numbers(y, path)
     if Spec.of(x) != Spec.of(y):
+        where = f" at {path}" if path else ""
         raise ArgumentError(
-            f"Cannot compare the bits of {Spec.of(x)} and {Spec.of(y)}{path and ' at '}{path}. Cast or reshape one."
+            f"Cannot compare the bits of {Spec.of(x)} and {Spec.of(y)}{where}. Cast or reshape one."
         )
-    a, b = (v.ravel().view(v.real.dtype).reshape(-1, 1 + (v.dtype.kind == "c")) for v in (x, y))
-    return _merged(
-        [
-            _compare_chunk(a[i : i + _CHUNK], b[i : i + _CHUNK], path, i, x.shape)
-            for i in range(0, len(a), _CHUNK)
-        ],
-        {},
-    )
+    x_parts = _real_parts(x)
+    y_parts = _real_parts(y)
+    chunks = []
+    for start in range(0, x.size, _CHUNK):
+        chunk = slice(start, start + _CHUNK)
+        chunks.append(_compare_chunk(x_parts[chunk], y_parts[chunk], path, start, x.shape))
+    return _merged(chunks, leaves={})
 
 
-def compare(x: chex.ArrayTree, y: chex.ArrayTree) -> Comparison:
+def _same_static(x: Any, y: Any) -> bool:
+    """A module's activation functions and names are leaves too, but no numbers to compare."""
+    is_static = callable(x) or isinstance(x, str)
+    return is_static and type(x) is type(y) and x == y
+
+
+def compare(x: PyTree, y: PyTree) -> Comparison:
     """Compares two arrays, or two pytrees of the same structure, bit for bit.
 
-    Equal bits on one input do not show that two orders are the same: a reordered bfloat16 matmul
-    changes very few outputs. `jnpu.audit` compares the orders themselves.
+    Leaves are taken in the order in which the dicts of `x` were filled, or those of `y` if only
+    they have an order of their own. In a dict that is merely sorted, as JAX returns them,
+    `layers.2` comes before `layers.10`.
+
+    Equal bits on one input do not show that two orders of addition are the same: a reordered
+    bfloat16 matmul changes very few outputs. `jnpu.audit` compares the orders themselves.
+
+    Args:
+        x: an array, a number, or a pytree of them.
+        y: another, with the same structure, shapes and dtypes.
+
+    Example:
+        >>> import numpy as np
+        >>> import jnpu
+        >>> before = {"embed": np.float32([1, 2]), "attn": np.float32([3, 4])}
+        >>> after = {"embed": np.float32([1, 2.5]), "attn": np.float32([0, 4])}
+        >>> jnpu.compare(before, before)
+        all 4 elements have equal bits
+        >>> result = jnpu.compare(before, after)
+        >>> result.count, result.first_path, result.first_index
+        (2, "['embed']", (1,))
     """
-    left, right = (
-        {jax.tree_util.keystr(p): leaf for p, leaf in jax.tree.leaves_with_path(tree)}
-        for tree in (x, y)
-    )
+    left = dict(leaves_in_order(x))
+    right = dict(leaves_in_order(y))
     if left.keys() != right.keys():
-        lone = [path or "(the root)" for path in sorted(left.keys() ^ right.keys())]
+        unmatched = [path or "(the root)" for path in sorted(left.keys() ^ right.keys())]
         raise ArgumentError(
-            f"The two have different structures. Only one of them has {', '.join(lone[:5])}."
+            f"The two have different structures. Only one of them has {', '.join(unmatched[:5])}."
         )
-    # A module's activation functions and names are leaves too; equal ones are not numbers to compare.
-    static = {
-        path
-        for path, leaf in left.items()
-        if (callable(leaf) or isinstance(leaf, str))
-        and type(leaf) is type(right[path])
-        and leaf == right[path]
-    }
+
+    paths = list(left)
+    if paths != list(right) and has_own_order(y) and not has_own_order(x):
+        paths = list(right)
     leaves = {
-        path: _compare_leaf(left[path], right[path], path) for path in left if path not in static
+        path: _compare_leaf(left[path], right[path], path)
+        for path in paths
+        if not _same_static(left[path], right[path])
     }
-    return _merged(list(leaves.values()), {} if list(leaves) == [""] else leaves)
+    is_bare_array = paths == [""]
+    return _merged(list(leaves.values()), leaves={} if is_bare_array else leaves)
