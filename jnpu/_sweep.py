@@ -6,10 +6,11 @@ import dataclasses
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from ._chips.device import Device, checked_device
 from ._compare import as_numbers, ulps
@@ -18,24 +19,37 @@ from ._emulate.transform import emulate
 from ._errors import ArgumentError, whole_number
 from ._numerics.philox import derive_key
 from ._order.order import cdiv
-from ._walk.trace import as_jit_takes_it, split, split_call, trace
+from ._walk.trace import Skeleton, as_jit_takes_it, split, split_call, trace
 from .ops._call import run_key
 
-if TYPE_CHECKING:
-    import chex
-
 MAX_RUNS = 10_000_000
-_CHUNK_BYTES, _CHUNK_RUNS = 2**28, 512
+
+# The most that one JAX device takes on at once.
+_CHUNK_BYTES = 2**28
+_CHUNK_RUNS = 512
+
 RECORD = np.dtype([("digest", "<u8"), ("changed", "<f8"), ("max_ulps", "<f8"), ("value", "<f8")])
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Sweep:
-    """One record for each device and run. Outputs are not kept; `key` replays any run.
+    """One record for each device and run, as `jnpu.sweep` returns them.
+
+    Outputs are not kept; `key` replays any run.
 
     Attributes:
+        devices: the devices, in the order of the rows of `records`.
         records: `[devices, runs]`, with the fields `digest` (a hash of all output bits), `changed`
-            and `max_ulps` (against run 0 on the same device), and `value` (the first output element).
+            and `max_ulps` (against run 0 on the same device), and `value` (the first output
+            element).
+        root_key: the key from which that of each run is derived.
+
+    Example:
+        >>> import numpy as np
+        >>> import jnpu
+        >>> result = jnpu.sweep(np.sum, np.float32([1, 2]), devices=[jnpu.Device("toy")], runs=3)
+        >>> result.records["value"].tolist()
+        [[3.0, 3.0, 3.0]]
     """
 
     devices: tuple[Device, ...]
@@ -43,15 +57,18 @@ class Sweep:
     root_key: jax.Array
 
     def key(self, run: int) -> jax.Array:
-        """The key with which `jnpu.emulate` repeats a run."""
-        return derive_key(self.root_key, np.uint32(whole_number("run", run, least=0)))
+        """The key with which `jnpu.emulate` repeats a run.
+
+        Args:
+            run: the number of the run, from 0.
+        """
+        number = whole_number("run", run, least=0)
+        return derive_key(self.root_key, np.uint32(number))
 
     @property
     def distinct(self) -> dict[Device, int]:
         """How many different results each device gave."""
-        return {
-            device: len(np.unique(row["digest"])) for device, row in zip(self.devices, self.records)
-        }
+        return {device: _count_distinct(row) for device, row in zip(self.devices, self.records)}
 
     def to_pandas(self) -> Any:
         """A `pandas.DataFrame` with one row for each device and run."""
@@ -64,41 +81,110 @@ class Sweep:
             "device": np.repeat([str(device) for device in self.devices], runs),
             "run": np.tile(np.arange(runs), len(self.devices)),
         }
-        return pd.DataFrame(
-            labels | {name: self.records[name].ravel() for name in RECORD.names or ()}
-        )
+        fields = {name: self.records[name].ravel() for name in RECORD.names or ()}
+        return pd.DataFrame(labels | fields)
 
     def __repr__(self) -> str:
         width = max(len(str(device)) for device in self.devices)
-        lines = [
-            f"{'device':{width}}  {'runs':>8}  {'distinct':>8}  {'changed':>8}  {'max ulps':>8}  digest of run 0"
-        ]
+        lines = [f"{'device':{width}}      runs  distinct   changed  max ulps  digest of run 0"]
         for device, row in zip(self.devices, self.records):
-            share = row["changed"][1:].mean() if len(row) > 1 else 0
-            counts = f"{len(row):8}  {len(np.unique(row['digest'])):8}  {share:8.1%}  {row['max_ulps'].max():8.0f}"
-            lines.append(f"{device!s:{width}}  {counts}  {row['digest'][0]:016x}")
+            later_runs = row[1:]
+            changed = later_runs["changed"].mean() if len(later_runs) else 0
+            cells = (
+                f"{device!s:{width}}",
+                f"{len(row):8}",
+                f"{_count_distinct(row):8}",
+                f"{changed:8.1%}",
+                f"{row['max_ulps'].max():8.0f}",
+                f"{row['digest'][0]:016x}",
+            )
+            lines.append("  ".join(cells))
         return "\n".join(lines)
+
+
+def _count_distinct(records: np.ndarray) -> int:
+    return len(np.unique(records["digest"]))
+
+
+def _digest(raw: np.ndarray) -> int:
+    return int.from_bytes(hashlib.blake2b(raw.data, digest_size=8).digest())
 
 
 def _records(outputs: Sequence[np.ndarray], baseline: Sequence[np.ndarray]) -> np.ndarray:
     """Each output is [runs, elements]; each baseline, [1, elements]."""
     records = np.zeros(len(outputs[0]), RECORD)
-    raw = np.concatenate([x.view(np.uint8) for x in outputs], 1)
-    records["digest"] = [
-        int.from_bytes(hashlib.blake2b(row, digest_size=8).digest()) for row in raw
-    ]
+    raw = np.concatenate([x.view(np.uint8) for x in outputs], axis=1)  # [runs, bytes]
+    records["digest"] = [_digest(run) for run in raw]
     for x, first in zip(outputs, baseline):
         words = f"u{x.itemsize}"
-        records["changed"] += np.count_nonzero(x.view(words) != first.view(words), 1)
-        records["max_ulps"] = np.maximum(records["max_ulps"], ulps(x, first).max(1))
+        records["changed"] += np.count_nonzero(x.view(words) != first.view(words), axis=1)
+        records["max_ulps"] = np.maximum(records["max_ulps"], ulps(x, first).max(axis=1))
     records["changed"] /= sum(x.shape[1] for x in outputs)
     records["value"] = outputs[0][:, 0]
     return records
 
 
-def _flat(output: Any) -> np.ndarray:
-    array = as_numbers(output)
-    return np.ascontiguousarray(array).reshape(len(array), -1).view(array.real.dtype)
+def _flat(output: jax.Array) -> np.ndarray:
+    """[runs, ...] as [runs, elements], where a complex number is two elements."""
+    array = np.ascontiguousarray(as_numbers(output))
+    return array.reshape(len(array), -1).view(array.real.dtype)
+
+
+def _batches(numbers: np.ndarray, bytes_per_run: int) -> np.ndarray:
+    """Cuts run numbers into [batches, runs], where the local JAX devices share each batch evenly.
+
+    All batches have one size, so that one compilation serves. The last is padded with repeats.
+    """
+    workers = jax.local_device_count()
+    fitting = _CHUNK_BYTES // max(bytes_per_run, 1)
+    most_per_worker = max(1, min(fitting, _CHUNK_RUNS))
+    count = cdiv(len(numbers), most_per_worker * workers)
+    per_worker = cdiv(len(numbers), count * workers)
+    return np.resize(numbers, (count, per_worker * workers))
+
+
+def _local_mesh() -> jax.sharding.Mesh:
+    return jax.sharding.Mesh(np.array(jax.local_devices()), ("runs",))
+
+
+def _on_every_local_device(tree: Any) -> Any:
+    if jax.local_device_count() == 1:
+        return jax.device_put(tree, jax.local_devices()[0])
+    return jax.device_put(tree, jax.NamedSharding(_local_mesh(), jax.P()))
+
+
+def _batched(
+    call: Skeleton, device: Device, options: dict[str, Any]
+) -> Callable[..., list[jax.Array]]:
+    """A function from (run numbers, root key, arrays) to outputs with a leading axis of runs."""
+
+    def one(number: jax.Array, root: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
+        fn, args, _ = call.fill(arrays)
+        emulated = emulate(fn, device, derive_key(root, number), **options)
+        _, outputs = split(emulated(*args))
+        return [x for x in outputs if x.size]
+
+    many = jax.vmap(one, in_axes=(0, None, None))
+    if jax.local_device_count() > 1:
+        by_run = jax.P("runs")
+        whole = jax.P()
+        many = jax.shard_map(
+            many,
+            mesh=_local_mesh(),
+            in_specs=(by_run, whole, whole),
+            out_specs=by_run,
+            check_vma=False,
+        )
+    return jax.jit(many)
+
+
+def _from_every_process(records: np.ndarray) -> np.ndarray:
+    """Joins each process's [devices, runs] along the runs."""
+    from jax.experimental.multihost_utils import process_allgather
+
+    # They travel as 32-bit words, which JAX does not narrow.
+    words = np.asarray(process_allgather(records.view(U32)))  # [processes, devices, words]
+    return np.concatenate(words, axis=1).view(RECORD)
 
 
 def sweep(
@@ -107,7 +193,7 @@ def sweep(
     *args: Any,
     devices: Iterable[Device],
     runs: int = 1,
-    key: chex.PRNGKey | int = 0,
+    key: ArrayLike = 0,
     progress: bool | None = None,
     **options: Any,
 ) -> Sweep:
@@ -117,67 +203,71 @@ def sweep(
     `jax.distributed.initialize`, among processes; the records do not depend on how.
 
     Args:
-        key: run `i` uses a key derived from this one and `i`, on every device.
+        fn: a pure JAX function.
+        *args: its arguments, which may be any pytrees.
+        devices: the `jnpu.Device`s to run it on.
+        runs: how many runs to make on each device.
+        key: a JAX key or an integer. Run `i` uses a key derived from it and `i`, on every device.
         progress: whether to show a progress bar. By default, only in a terminal.
-        options: `levels`, `host` and `rules`, as for `jnpu.emulate`.
+        **options: `levels`, `host` and `rules`, as for `jnpu.emulate`.
+
+    Example:
+        A scatter races at level 0, so every run gives other bits. At level 1 all agree.
+
+        >>> import jax
+        >>> import numpy as np
+        >>> import jnpu
+        >>> def totals(rows):
+        ...     return jax.ops.segment_sum(rows, np.arange(64) % 4, num_segments=4)
+        >>> rows = np.random.default_rng(0).standard_normal((64, 8), np.float32)
+        >>> devices = [jnpu.Device("ascend910b", level) for level in (0, 1)]
+        >>> result = jnpu.sweep(totals, rows, devices=devices, runs=10)
+        >>> list(result.distinct.values())
+        [10, 1]
     """
     from tqdm import tqdm
 
-    chips = tuple(map(checked_device, [devices] if isinstance(devices, Device | str) else devices))
-    runs, root = whole_number("runs", runs, least=1, most=MAX_RUNS), run_key(key)
-    if not chips or root is None:
+    if isinstance(devices, Device | str):
+        devices = [devices]
+    devices = tuple(map(checked_device, devices))
+    runs = whole_number("runs", runs, least=1, most=MAX_RUNS)
+    root = run_key(key)
+    if not devices or root is None:
         raise ArgumentError("sweep needs at least one device, and a key.")
+
     call, given = split_call(fn, args, {})
     arrays = [as_operand(as_jit_takes_it(x)) for x in given]
     frame = trace(call, arrays).frame
     if not any(var.aval.size for var in frame.jaxpr.outvars):
         raise ArgumentError("The function returns no array elements to compare.")
 
-    local, processes = jax.local_devices(), jax.process_count()
-    bytes_per_run = sum(4 * math.prod(aval.shape) for node in frame.walk() for aval in node.outputs)
+    # Each process takes `share` consecutive runs, after run 0, which all need as the baseline.
+    processes = jax.process_count()
     share = cdiv(runs, processes)
-    mine = np.arange(share, dtype=U32) + np.uint32(share * jax.process_index())
-    # Every process needs run 0, as the baseline.
-    numbers = np.concatenate([np.zeros(1, U32), mine]) if processes > 1 else mine
-    per_device = max(1, min(_CHUNK_BYTES // max(bytes_per_run, 1), _CHUNK_RUNS))
-    chunks = cdiv(len(numbers), per_device * len(local))
-    batches = np.resize(numbers, (chunks, cdiv(len(numbers), chunks * len(local)) * len(local)))
-    mesh = jax.sharding.Mesh(np.array(local), ("runs",))
-    shared = jax.device_put(
-        (root, arrays), jax.NamedSharding(mesh, jax.P()) if len(local) > 1 else local[0]
-    )
-
-    def records_on(device: Device, bar: Any) -> np.ndarray:
-        def one(number: jax.Array, root: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
-            fn, args, _ = call.fill(arrays)
-            return [
-                x
-                for x in split(emulate(fn, device, derive_key(root, number), **options)(*args))[1]
-                if x.size
-            ]
-
-        many, specs = jax.vmap(one, (0, None, None)), (jax.P("runs"), jax.P(), jax.P())
-        if len(local) > 1:
-            many = jax.shard_map(
-                many, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False
-            )
-        many = jax.jit(many)
-        parts, baseline = [], None
-        for batch in batches:
-            outputs = list(map(_flat, many(batch, *shared)))
-            baseline = baseline or [x[:1].copy() for x in outputs]
-            parts.append(_records(outputs, baseline))
-            bar.update(min(len(batch), bar.total - bar.n))
-        return np.concatenate(parts)[len(numbers) - share : len(numbers)]
-
-    with tqdm(
-        total=batches.size * len(chips),
-        unit="run",
-        disable=None if progress is None else not progress,
-    ) as bar:
-        records = np.stack([records_on(device, bar) for device in chips])
+    numbers = np.arange(share, dtype=U32) + np.uint32(share * jax.process_index())
     if processes > 1:
-        from jax.experimental.multihost_utils import process_allgather
+        numbers = np.concatenate([np.zeros(1, U32), numbers])
+    own_runs = slice(len(numbers) - share, len(numbers))
 
-        records = np.concatenate(np.asarray(process_allgather(records.view(U32))), 1).view(RECORD)
-    return Sweep(chips, records[:, :runs], root)
+    elements_per_run = sum(math.prod(aval.shape) for node in frame.walk() for aval in node.outputs)
+    batches = _batches(numbers, bytes_per_run=4 * elements_per_run)
+    shared = _on_every_local_device((root, arrays))
+
+    def records_on(device: Device, bar: tqdm) -> np.ndarray:
+        run_batch = _batched(call, device, options)
+        baseline = None
+        parts = []
+        for batch in batches:
+            outputs = [_flat(x) for x in run_batch(batch, *shared)]
+            if baseline is None:
+                baseline = [x[:1].copy() for x in outputs]
+            parts.append(_records(outputs, baseline))
+            bar.update(len(batch))
+        return np.concatenate(parts)[own_runs]
+
+    hidden = None if progress is None else not progress  # With None, tqdm looks for a terminal.
+    with tqdm(total=batches.size * len(devices), unit="run", disable=hidden) as bar:
+        records = np.stack([records_on(device, bar) for device in devices])
+    if processes > 1:
+        records = _from_every_process(records)
+    return Sweep(devices, records[:, :runs], root)

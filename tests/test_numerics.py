@@ -10,45 +10,29 @@ from scipy import special
 import jnpu
 from jnpu import Device
 
-KEEPS, FLUSHES = Device("ascend910b"), Device("ascend950")
+KEEPS = Device("ascend910b")
+FLUSHES = Device("ascend950")
 COUNT = 200_000
-UNARY = {
-    **{
-        name: getattr(np, name)
-        for name in ("exp", "exp2", "expm1", "log", "log1p", "sin", "cos", "tan", "cbrt")
-    },
-    **{
-        name: getattr(np, name)
-        for name in ("sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh", "atanh")
-    },
-    **{
-        "logistic": special.expit,
-        "erf": special.erf,
-        "erfc": special.erfc,
-        "erf_inv": lambda x: np.copysign(special.erfinv(x), x),
-    },
+NAMED_AS_IN_NUMPY = (
+    *("exp", "exp2", "expm1", "log", "log1p", "cbrt"),
+    *("sin", "cos", "tan", "asin", "acos", "atan"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+)
+UNARY = {name: getattr(np, name) for name in NAMED_AS_IN_NUMPY} | {
+    "logistic": special.expit,
+    "erf": special.erf,
+    "erfc": special.erfc,
+    "erf_inv": lambda x: np.copysign(special.erfinv(x), x),
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
+NEAR_A_QUARTER_TURN = 16367173 * 2.0**72
+EDGES = [*SPECIAL, 1, -1, 2, -2, 3, -3, 0.5, 1 - 2.0**-24, np.pi, 88.7, -103.9, NEAR_A_QUARTER_TURN]
 
 
 def samples(seed):
     rng = np.random.default_rng(seed)
-    edges = [
-        *SPECIAL,
-        1,
-        -1,
-        2,
-        -2,
-        3,
-        -3,
-        0.5,
-        1 - 2.0**-24,
-        np.pi,
-        88.7,
-        -103.9,
-        16367173 * 2.0**72,
-    ]
-    edges = np.repeat(edges, len(edges)) if seed else np.tile(edges, len(edges))
+    # Between them, seeds 0 and 1 pair every edge with every other.
+    edges = np.repeat(EDGES, len(EDGES)) if seed else np.tile(EDGES, len(EDGES))
     parts = (
         random_bits(seed, COUNT, F32),
         rng.uniform(-1, 1, COUNT),
@@ -61,9 +45,8 @@ def samples(seed):
 
 @reference.quiet
 def exact(fn, *operands):
-    return reference.store(
-        fn(*(x.astype(F32).astype(np.float64) for x in operands)).astype(F32), operands[0].dtype
-    )
+    wide = [x.astype(F32).astype(np.float64) for x in operands]
+    return reference.store(fn(*wide).astype(F32), operands[0].dtype)
 
 
 def assert_within_one_ulp(actual, expected):
@@ -87,70 +70,66 @@ def test_binary_functions_are_within_one_ulp(ours, theirs):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_arithmetic_is_correctly_rounded(dtype):
-    x, y = random_bits(0, COUNT, dtype), random_bits(1, COUNT, dtype)
+    x = random_bits(0, COUNT, dtype)
+    y = random_bits(1, COUNT, dtype)
     near = (bits(x) ^ (bits(y) & 0xFF)).view(dtype)
-    ours = jnpu.emulate(
-        lambda x, y, near: (x + y, x - near, x * y, x / y, jnp.sqrt(x), x / 98.0), KEEPS
-    )(x, y, near)
-    pairs = (
-        (np.add, x, y),
-        (np.subtract, x, near),
-        (np.multiply, x, y),
-        (np.divide, x, y),
-        (np.sqrt, x),
+
+    def arithmetic(x, y, near):
+        return x + y, x - near, x * y, x / y, jnp.sqrt(x), x / 98.0
+
+    expected = (
+        exact(np.add, x, y),
+        exact(np.subtract, x, near),
+        exact(np.multiply, x, y),
+        exact(np.divide, x, y),
+        exact(np.sqrt, x),
+        exact(lambda x: x / 98, x),
     )
-    assert_same_bits(ours, (*(exact(*pair) for pair in pairs), exact(lambda x: x / 98, x)))
+    assert_same_bits(jnpu.emulate(arithmetic, KEEPS)(x, y, near), expected)
 
 
 @pytest.mark.parametrize("source", [*FLOATS, np.dtype("int32")])
 def test_casts_round_to_nearest_even(source):
     x = random_bits(0, COUNT, source)
-    ours = jnpu.emulate(
-        lambda x: [x.astype(dtype).astype(F32) for dtype in FLOATS if dtype != source], KEEPS
-    )(x)
-    with np.errstate(all="ignore"):
-        assert_same_bits(
-            ours,
-            [
-                reference.store(x.astype(F32), dtype).astype(F32)
-                if dtype != F16
-                else reference.store(reference.store(x.astype(F32), dtype).astype(F32), F32)
-                for dtype in FLOATS
-                if dtype != source
-            ],
-        )
+    targets = [dtype for dtype in FLOATS if dtype != source]
+
+    def round_trips(x):
+        return [x.astype(dtype).astype(F32) for dtype in targets]
+
+    @np.errstate(all="ignore")
+    def expected(dtype):
+        widened = reference.store(x.astype(F32), dtype).astype(F32)
+        return reference.store(widened, F32) if dtype == F16 else widened
+
+    assert_same_bits(jnpu.emulate(round_trips, KEEPS)(x), [expected(dtype) for dtype in targets])
 
 
 def test_subnormals_follow_the_chip():
     x = np.array([1e-40, -5.019e-39], F32)
 
-    def results(device):
-        return jnpu.emulate(lambda x: (x * 2, 1e-30 / x, jnp.sqrt(x[:1]), x.astype(BF16)), device)(
-            x
-        )
+    def results(x):
+        return x * 2, 1e-30 / x, jnp.sqrt(x[:1]), x.astype(BF16)
 
-    doubled, inverse, root, narrowed = results(FLUSHES)
-    assert_same_bits(
-        (doubled, inverse), (np.array([0.0, -0.0], F32), np.array([np.inf, -np.inf], F32))
-    )
-    assert_same_bits((root, narrowed), (np.sqrt(x[:1]), x.astype(BF16)))
-    assert_same_bits(results(KEEPS)[:2], (x * 2, F32.type(1e-30) / x))
+    doubled, inverse, root, narrowed = jnpu.emulate(results, FLUSHES)(x)
+    assert_same_bits(doubled, np.array([0.0, -0.0], F32))
+    assert_same_bits(inverse, np.array([np.inf, -np.inf], F32))
+    assert_same_bits(root, np.sqrt(x[:1]))
+    assert_same_bits(narrowed, x.astype(BF16))
+
+    doubled, inverse, _, _ = jnpu.emulate(results, KEEPS)(x)
+    assert_same_bits(doubled, x * 2)
+    assert_same_bits(inverse, F32.type(1e-30) / x)
 
 
 def test_documented_saturation_cases():
-    def results(device):
-        return [
-            float(y)
-            for y in jnpu.emulate(lambda x: (jnp.exp(x), -jnp.exp(x), jnp.sqrt(-x)), device)(
-                np.array(12, F16)
-            )
-        ]
+    def out_of_range(x):
+        return jnp.exp(x), -jnp.exp(x), jnp.sqrt(-x)
 
-    assert (
-        results(Device("ascend310p"))
-        == results(Device("ascend910b", overflow="saturate"))
-        == [65504, -65504, 0]
-    )
+    def results(device):
+        return [float(y) for y in jnpu.emulate(out_of_range, device)(np.array(12, F16))]
+
+    assert results(Device("ascend310p")) == [65504, -65504, 0]
+    assert results(Device("ascend910b", overflow="saturate")) == [65504, -65504, 0]
     np.testing.assert_array_equal(results(KEEPS), [np.inf, -np.inf, np.nan])
 
 
@@ -168,7 +147,6 @@ def test_the_compiler_cannot_rewrite_arithmetic():
             (a * 1.1) * 2.3,
         )
 
-    assert_same_bits(
-        jax.jit(jnpu.emulate(expressions(jnp), KEEPS))(a, b, c), expressions(np)(a, b, c)
-    )
+    emulated = jax.jit(jnpu.emulate(expressions(jnp), KEEPS))
+    assert_same_bits(emulated(a, b, c), expressions(np)(a, b, c))
     assert (bits(jax.jit(expressions(jnp))(a, b, c)[1]) != bits(a / 3.0)).any()

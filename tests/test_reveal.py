@@ -21,7 +21,8 @@ BOXES = {
 @pytest.mark.parametrize("n", [1, 2, 7, 129, 1000])
 @pytest.mark.parametrize("name", BOXES)
 def test_revealed_then_replayed(name, n):
-    tree, x = reveal(BOXES[name], n), normal(5, 50, n)
+    tree = reveal(BOXES[name], n)
+    x = normal(5, 50, n)
     replayed = jax.jit(lambda x: ops.sum(x, -1, device=DEVICE, order=tree))(x)
     assert_same_bits(replayed, np.array([BOXES[name](row) for row in x], F32))
     assert n < 100 or changed(replayed, ops.sum(x, -1, device=DEVICE)) > 0
@@ -41,7 +42,8 @@ def test_the_order_of_a_sum_is_recovered(device, n):
     [("910b", 0, 101, 5), ("950", 0, 40, 2), ("toy", 0, 200, 5), ("toy", 70, 45, 5)],
 )
 def test_the_order_of_a_matmul_is_recovered(chip, column, n, widest):
-    b, device = jnp.ones((n, column + 1)), Device(chip)
+    b = jnp.ones((n, column + 1))
+    device = Device(chip)
     tree = reveal(lambda x: np.asarray(ops.matmul(x, b, device=device))[column], n)
     assert tree == Tree.of(jnpu.plan(ops.matmul, spec(n), b, device=device).order_at(column), n)
     assert max(map(len, tree.steps)) == widest
@@ -69,7 +71,10 @@ def test_a_truncating_step_is_found_but_not_replayed():
 def kahan(x):
     total = error = F32.type(0)
     for term in x:
-        total, error = total + (term - error), (total + (term - error) - total) - (term - error)
+        corrected = term - error
+        rounded = total + corrected
+        error = (rounded - total) - corrected
+        total = rounded
     return total
 
 
@@ -93,7 +98,8 @@ def test_what_is_no_tree_gets_a_clear_answer(box, n, message):
 
 
 def test_trees_print_and_say_where_they_part():
-    chain, fold = Tree.of(Order(), 4), Tree.of(Order(tree="fold"), 4)
+    chain = Tree.of(Order(), 4)
+    fold = Tree.of(Order(tree="fold"), 4)
     assert repr(fold) == "Tree of 4 terms in 3 steps: ((0+2)+(1+3))"
     assert repr(Tree.of(Order(step=3), 5)).endswith("up to 3 at once: [[0+1+2]+3+4]")
     assert chain.difference(fold) == ("(0+1)", "(0+2)")
