@@ -12,7 +12,11 @@ from jnpu import races
 def reported_loop(record=False):
     def update(i, x, seen):
         wide = i.astype(jnp.int32)
-        return i + 1, x + wide, seen * 10 + wide if record else seen
+        following = i + 1
+        x = x + wide
+        if record:
+            seen = seen * 10 + wide
+        return following, x, seen
 
     def body(state):
         going = state[0] <= 5
@@ -24,18 +28,12 @@ def reported_loop(record=False):
 
 
 def test_the_reported_loop():
-    assert (
-        races.outcomes(reported_loop)
-        == races.outcomes(reported_loop, reuse="all")
-        == {(x,) for x in range(15, 21)}
-    )
-    for options in (
-        {"mode": "hazards"},
-        {"mode": "sequential"},
-        {"mode": "trace"},
-        {"reuse": "none"},
-    ):
-        assert races.outcomes(reported_loop, **options) == {(15,)}
+    racy = {(x,) for x in range(15, 21)}
+    assert races.outcomes(reported_loop) == racy
+    assert races.outcomes(reported_loop, reuse="all") == racy
+    assert races.outcomes(reported_loop, reuse="none") == {(15,)}
+    for mode in ("hazards", "sequential", "trace"):
+        assert races.outcomes(reported_loop, mode=mode) == {(15,)}
     traces = races.outcomes(reported_loop, True)
     assert len(traces) == 32
     assert (18, 12456) in traces
@@ -44,12 +42,13 @@ def test_the_reported_loop():
 def test_the_explanation_names_the_missed_edge():
     explanation = races.explain(reported_loop)
     (edge,) = explanation.missed
-    assert (explanation.verdict, explanation.truth, explanation.overwritten) == ("racy", (15,), ())
-    assert (edge.reader_source.line, edge.writer_source.line) == (
-        line_of(reported_loop, "astype"),
-        line_of(reported_loop, "i + 1"),
-    )
-    assert ["branch 1" in edge.chain[0], "next iteration" in edge.chain[1]] == [True, True]
+    assert explanation.verdict == "racy"
+    assert explanation.truth == (15,)
+    assert explanation.overwritten == ()
+    assert edge.reader_source.line == line_of(reported_loop, "astype")
+    assert edge.writer_source.line == line_of(reported_loop, "i + 1")
+    assert "branch 1" in edge.chain[0]
+    assert "next iteration" in edge.chain[1]
     assert "-?> 1 (missed)" in str(explanation)
     assert races.explain(reported_loop, mode="hazards").verdict == "clean"
 
@@ -59,18 +58,15 @@ def test_samples_are_a_replayable_subset():
     assert set(samples.counts) == races.outcomes(reported_loop)
     assert samples.finished.all()
     assert np.mean(samples.results > 15) == pytest.approx(31 / 32, abs=0.015)
-    assert (
-        races.sample(reported_loop, keys=samples.keys[7:20]).results == samples.results[7:20]
-    ).all()
+    replayed = races.sample(reported_loop, keys=samples.keys[7:20])
+    assert (replayed.results == samples.results[7:20]).all()
 
 
 def repeat(update, start, times, in_branch=False):
     def body(state, _):
-        return (
-            lax.cond(jnp.bool_(True), update, lambda *same: same, *state)
-            if in_branch
-            else update(*state)
-        ), None
+        if in_branch:
+            return lax.cond(jnp.bool_(True), update, lambda *same: same, *state), None
+        return update(*state), None
 
     return lambda: lax.scan(body, tuple(map(np.int32, start)), length=times)[0]
 
@@ -98,20 +94,17 @@ SWAP = {(7, 14), (15, 14), (15, 30), (27, 26), (27, 54), (55, 54)}
     ],
 )
 def test_more_programs(program, truth, faulty, ordered, verdict):
-    bare, in_branch = repeat(*program), repeat(*program, in_branch=True)
+    bare = repeat(*program)
+    in_branch = repeat(*program, in_branch=True)
     assert races.outcomes(bare, reuse="all") == races.outcomes(in_branch) == faulty
     assert races.outcomes(bare) == {truth}
-    assert (
-        races.outcomes(bare, reuse="all", mode="hazards")
-        == races.outcomes(bare, reuse="all", mode="sequential")
-        == {ordered}
-    )
+    for mode in ("hazards", "sequential"):
+        assert races.outcomes(bare, reuse="all", mode=mode) == {ordered}
     for explanation in (races.explain(bare, reuse="all"), races.explain(in_branch)):
-        assert (explanation.verdict, explanation.truth) == (verdict, truth)
-        assert (bool(explanation.missed), bool(explanation.overwritten)) == (
-            verdict == "racy",
-            verdict == "repeatable but wrong",
-        )
+        assert explanation.verdict == verdict
+        assert explanation.truth == truth
+        assert bool(explanation.missed) == (verdict == "racy")
+        assert bool(explanation.overwritten) == (verdict == "repeatable but wrong")
 
 
 def test_nested_loops_and_stacked_outputs():

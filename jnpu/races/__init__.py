@@ -1,4 +1,4 @@
-"""Races in a multi-threaded executor that misses a write-after-read dependency on a carried buffer.
+"""Races in a threaded executor that misses a write-after-read dependency on a carried buffer.
 
 The input is an ordinary JAX function with `while_loop`, `scan` and `cond`. Each equation is an
 instruction that may run as soon as the values that it names are ready.
