@@ -1,12 +1,14 @@
 """Pictures of orders, differences and routes. Needs the `plot` extra.
 
-Each function draws on `ax`, or on a new figure, and returns the axes.
+Each function draws on `ax`, or on a new figure, and returns the axes. Names of chips, ops and
+files are drawn as they are: a `$` in one starts no formula.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from ._chips.device import Device
 from ._chips.files import get_soc, list_socs
@@ -14,42 +16,71 @@ from ._chips.soc import Soc
 from ._compare import as_numbers, compare, ulps
 from ._dtypes import as_dtype
 from ._errors import ArgumentError, DtypeError, MissingExtraError
-from ._levels import LevelTable
+from ._levels import LEVELS, LevelTable
 from ._order.tree import Tree
 from ._plan.routing import route
 from ._sweep import Sweep
 from .races import Explanation
+from .races._explain import Graph
 
 try:
     from matplotlib import collections, colors, pyplot, ticker
+    from matplotlib.axes import Axes
 except ImportError as error:
     raise MissingExtraError('jnpu.plot needs the plot extra: pip install ".[plot]".') from error
 
 __all__ = ["changes", "dependencies", "histogram", "levels", "routing", "tree"]
 
-_SAME, _SLOW, _BROKEN, _ABSENT = "#cfe6f5", "#fbdc9a", "#f0a08a", "#eeeeee"
-_INK, _ALARM = "#1f4e79", "#c0392b"
+_SAME = "#cfe6f5"
+_SLOW = "#fbdc9a"
+_BROKEN = "#f0a08a"
+_ABSENT = "#eeeeee"
+_INK = "#1f4e79"
+_ALARM = "#c0392b"
+
+_COMMON_DTYPES = ("float32", "float16", "bfloat16", "int8", "int32", "int64", "bool")
 
 
-def _axes(ax: Any, width: float, height: float) -> Any:
-    return ax or pyplot.subplots(figsize=(width, height), layout="constrained")[1]
+def _axes(ax: Axes | None, width: float = 8, height: float = 3.2) -> Axes:
+    if ax is None:
+        _, ax = pyplot.subplots(figsize=(width, height), layout="constrained")
+    return ax
 
 
-def tree(source: Any, terms: int | None = None, *, ax: Any = None) -> Any:
-    """A reduction tree, from a `Tree`, a plan, or an `Order` with its `terms`. Squares are wide steps."""
-    found, ax = Tree.of(source, terms), _axes(ax, 8, 3.2)
-    points, lines = [(float(term), 0) for term in range(found.terms)], []
+def tree(source: Any, terms: int | None = None, *, ax: Axes | None = None) -> Axes:
+    """A reduction tree. Squares are steps that add more than two terms at once.
+
+    Args:
+        source: a `Tree`, the result of `jnpu.plan`, or an `Order`.
+        terms: for an `Order`, how many terms it adds.
+        ax: the axes to draw on.
+
+    Example:
+        >>> import jnpu
+        >>> ax = jnpu.plot.tree(jnpu.Order(step=4), terms=16)
+        >>> ax.get_xlabel()
+        'term'
+    """
+    found = Tree.of(source, terms)
+    ax = _axes(ax)
+
+    # The terms lie on the ground. A step stands over the middle of its children, above them all.
+    points = [(float(term), 0.0) for term in range(found.terms)]
+    lines = []
     for step in found.steps:
         children = [points[child] for child in step]
-        points.append((float(np.mean([x for x, _ in children])), 1 + max(y for _, y in children)))
-        lines += [(child, points[-1]) for child in children]
+        xs, ys = zip(*children)
+        parent = float(np.mean(xs)), max(ys) + 1
+        points.append(parent)
+        lines += [(child, parent) for child in children]
     ax.add_collection(collections.LineCollection(lines, colors=_INK, linewidths=0.7, alpha=0.7))
-    wide, size = (
-        np.array([False] * found.terms + [len(step) > 2 for step in found.steps]),
-        min(18, 900 / found.terms),
-    )
-    ax.scatter(*np.array(points)[~wide].T, s=size, color=_INK)
-    ax.scatter(*np.array(points)[wide].T, s=2 * size + 10, color=_ALARM, marker="s", zorder=3)
+
+    x, y = np.transpose(points)
+    wide = np.array([False] * found.terms + [len(step) > 2 for step in found.steps])
+    size = min(18, 900 / found.terms)
+    ax.scatter(x[~wide], y[~wide], s=size, color=_INK)
+    ax.scatter(x[wide], y[wide], s=2 * size + 10, color=_ALARM, marker="s", zorder=3)
+
     ax.set(xlabel="term", ylabel="roundings so far")
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(ticker.MaxNLocator(integer=True))
@@ -57,67 +88,120 @@ def tree(source: Any, terms: int | None = None, *, ax: Any = None) -> Any:
     return ax
 
 
-def changes(x: Any, y: Any, *, ax: Any = None) -> Any:
-    """A map of which elements differ, and by how many ulps. Equal ones are grey; leading axes become rows."""
-    x, y = np.atleast_2d(as_numbers(x), as_numbers(y))
-    share, ax = compare(x, y).changed, _axes(ax, 8, 3.2)
+def changes(x: ArrayLike, y: ArrayLike, *, ax: Axes | None = None) -> Axes:
+    """A map of which elements differ, and by how many ulps. Equal ones are grey.
+
+    Args:
+        x: an array. Its last axis gives the columns, and all others the rows.
+        y: an array of the same shape and dtype.
+        ax: the axes to draw on.
+
+    Example:
+        >>> import numpy as np
+        >>> import jnpu
+        >>> ax = jnpu.plot.changes(np.float32([1, 2, 3, 4]), np.float32([1, 2.0000005, 3, 4]))
+        >>> ax.get_title()
+        '25.0% of outputs changed'
+    """
+    x = np.atleast_2d(as_numbers(x))
+    y = np.atleast_2d(as_numbers(y))
+    share = compare(x, y).changed
     if x.size == 0:
         raise ArgumentError("There are no elements to plot.")
+
     apart = ulps(x, y).reshape(-1, x.shape[-1]).astype(float)
-    top = max(10.0, apart[np.isfinite(apart)].max(initial=0))
-    shades = pyplot.get_cmap("viridis").with_extremes(bad=_ABSENT)
+    # A NaN is infinitely far from a number, and takes the top of the scale.
+    top = apart[np.isfinite(apart)].max(initial=10.0)
     shown = np.ma.masked_equal(np.minimum(apart, top), 0)
-    image = ax.imshow(
-        shown, cmap=shades, norm=colors.LogNorm(1, top), aspect="auto", interpolation="nearest"
-    )
+
+    ax = _axes(ax)
+    shades = pyplot.get_cmap("viridis").with_extremes(bad=_ABSENT)
+    scale = colors.LogNorm(1, top)
+    image = ax.imshow(shown, cmap=shades, norm=scale, aspect="auto", interpolation="nearest")
     ax.yaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     ax.figure.colorbar(image, ax=ax, label="ulps apart")
     ax.set(xlabel="column", ylabel="row", title=f"{share:.1%} of outputs changed")
     return ax
 
 
-def histogram(runs: Any, *, ax: Any = None) -> Any:
-    """How often each value came up: in an array with one for each run, or as a `Sweep`'s first output element."""
-    ax, series = (
-        _axes(ax, 8, 3.2),
-        {"": np.ravel(runs)}
-        if not isinstance(runs, Sweep)
-        else dict(zip(map(str, runs.devices), runs.records["value"])),
-    )
-    values = np.unique(np.concatenate(list(series.values())).astype(float))
-    gap = np.diff(values).min() if len(values) > 1 else 1.0
-    # One bar for each representable value, while they are few enough to tell apart.
-    bins = (
-        np.arange(values[0] - gap / 2, values[-1] + gap, gap) if np.ptp(values) < 100 * gap else 50
-    )
-    ax.hist(list(series.values()), bins, label=list(series), rwidth=0.9)
+def _bins(finite: np.ndarray) -> list[float] | int:
+    """One bar for each representable value, while they are few enough to tell apart."""
+    values = np.unique(finite)
+    if len(values) == 0:
+        return 1
+    lone_width = max(1.0, abs(values[0]) * 2.0**-23)  # A width of 1 vanishes at a huge value.
+    gap = np.diff(values).min() if len(values) > 1 else lone_width
+    if np.ptp(values) >= 100 * gap:
+        return 50
+    return np.arange(values[0] - gap / 2, values[-1] + gap, gap).tolist()
+
+
+def histogram(runs: Sweep | ArrayLike | Sequence[float], *, ax: Axes | None = None) -> Axes:
+    """How often each result came up. The title counts those that are NaN or infinite.
+
+    Args:
+        runs: one number for each run; or a `Sweep`, whose first output element is drawn for each
+            device.
+        ax: the axes to draw on.
+
+    Example:
+        >>> import jnpu
+        >>> ax = jnpu.plot.histogram([15, 15, 16, float("nan")])
+        >>> [int(bar.get_height()) for bar in ax.patches]
+        [2, 1]
+        >>> ax.get_title()
+        'not drawn: 1 NaN'
+    """
+    if isinstance(runs, Sweep):
+        results = runs.records["value"]  # [devices, runs]
+    else:
+        results = as_numbers(runs).astype(float).reshape(1, -1)
+    if results.size == 0:
+        raise ArgumentError("There are no runs to plot.")
+
+    ax = _axes(ax)
+    series = [row[np.isfinite(row)] for row in results]
+    bins = _bins(np.concatenate(series))
+    if isinstance(runs, Sweep):
+        # A legend skips a label that starts with "_", so each starts with a space.
+        labels = [f" {device}" for device in runs.devices]
+        ax.hist(series, bins, label=labels, rwidth=0.9)
+        for text in ax.legend().get_texts():
+            text.set(text=text.get_text().removeprefix(" "), parse_math=False)
+    else:
+        ax.hist(series, bins, rwidth=0.9)
+
+    not_finite = {"NaN": np.isnan(results), "+inf": results == np.inf, "-inf": results == -np.inf}
+    notes = [f"{where.sum():,} {name}" for name, where in not_finite.items() if where.any()]
+    if notes:
+        ax.set_title(f"not drawn: {', '.join(notes)}")
     ax.set(xlabel="result", ylabel="runs")
     ax.ticklabel_format(axis="x", useOffset=False)
     ax.spines[["top", "right"]].set_visible(False)
-    if isinstance(runs, Sweep):
-        ax.legend()
     return ax
 
 
+class _Cell(NamedTuple):
+    text: str
+    colour: str
+
+
 def _table(
-    ax: Any,
-    cells: Sequence[Sequence[tuple[str, str]]],
+    ax: Axes | None,
+    cells: Sequence[Sequence[_Cell]],
     rows: Sequence[str],
     columns: Sequence[str],
     title: str,
-) -> Any:
-    """Each cell is a text and a colour."""
-    ax = _axes(ax, 2 + 1.05 * max(len(columns), 4), 1.1 + 0.42 * len(rows))
-    ax.imshow([[colors.to_rgb(colour) for _, colour in row] for row in cells], aspect="auto")
+) -> Axes:
+    ax = _axes(ax, width=2 + 1.05 * max(len(columns), 4), height=1.1 + 0.42 * len(rows))
+    ax.imshow([[colors.to_rgb(cell.colour) for cell in row] for row in cells], aspect="auto")
     for i, j in np.ndindex(len(rows), len(columns)):
-        ax.text(j, i, cells[i][j][0], ha="center", va="center", fontsize=8.5)
-    ax.set(
-        xticks=range(len(columns)),
-        xticklabels=columns,
-        yticks=range(len(rows)),
-        yticklabels=rows,
-        title=title,
-    )
+        ax.text(j, i, cells[i][j].text, ha="center", va="center", fontsize=8.5)
+    ax.set_xticks(range(len(columns)), columns, parse_math=False)
+    ax.set_yticks(range(len(rows)), rows, parse_math=False)
+    ax.set_title(title, parse_math=False)
+
+    # White lines between the cells.
     ax.set_xticks(np.arange(len(columns)) - 0.5, minor=True)
     ax.set_yticks(np.arange(len(rows)) - 0.5, minor=True)
     ax.grid(which="minor", color="white", linewidth=2)
@@ -126,99 +210,150 @@ def _table(
     return ax
 
 
-def levels(table: LevelTable, *, ax: Any = None) -> Any:
-    """The level-by-property grid that `jnpu.measure_levels` returns."""
+def _share_cell(share: float | None) -> _Cell:
+    if share is None:
+        return _Cell("n/a", _ABSENT)
+    if share == 0:
+        return _Cell("same bits", _SAME)
+    return _Cell(f"{share:.0%} change", _BROKEN)
 
-    def cell(share: float | None) -> tuple[str, str]:
-        return (
-            ("n/a", _ABSENT)
-            if share is None
-            else (f"{share:.0%} change", _BROKEN)
-            if share
-            else ("same bits", _SAME)
-        )
 
-    cells = [[cell(column.shares[level]) for column in table.columns] for level in range(4)]
-    return _table(
-        ax,
-        cells,
-        [f"level {level}" for level in range(4)],
-        [c.name for c in table.columns],
-        str(table.soc),
-    )
+def levels(table: LevelTable, *, ax: Axes | None = None) -> Axes:
+    """A grid of what changes the bits at each level.
+
+    Args:
+        table: the result of `jnpu.measure_levels`.
+        ax: the axes to draw on.
+
+    Example:
+        >>> import jnpu
+        >>> ax = jnpu.plot.levels(jnpu.measure_levels("ascend910b"))
+        >>> [label.get_text() for label in ax.get_xticklabels()]
+        ['run', 'row position', 'batch size']
+    """
+    cells = [[_share_cell(column.shares[level]) for column in table.columns] for level in LEVELS]
+    rows = [f"level {level}" for level in LEVELS]
+    columns = [column.name for column in table.columns]
+    return _table(ax, cells, rows, columns, title=str(table.soc))
+
+
+def _route_cell(op: str, dtype: np.dtype, soc: Soc, options: dict[str, Any]) -> _Cell:
+    try:
+        found = route(op, dtype, device=Device(soc), **options).required()
+    except DtypeError:
+        return _Cell("refused", _BROKEN)
+    conversion = "" if found.out_dtype == dtype else f"\n-> {found.out_dtype}"
+    if found.engine == "aicore":
+        return _Cell(f"AI Core{conversion}", _SAME)
+    return _Cell(f"AI CPU{conversion}", _SLOW)
 
 
 def routing(
     op: str,
-    dtypes: Sequence[Any] = ("float32", "float16", "bfloat16", "int8", "int32", "int64", "bool"),
+    dtypes: Sequence[DTypeLike] = _COMMON_DTYPES,
     socs: Sequence[str | Soc] | None = None,
     *,
-    ax: Any = None,
+    ax: Axes | None = None,
     **options: Any,
-) -> Any:
-    """An operator's engine on each chip, with the output dtype where it differs. `options` go to `jnpu.route`."""
-    chips = [get_soc(soc) for soc in socs or list_socs() if socs or get_soc(soc).real]
-    columns = [as_dtype(dtype) for dtype in dtypes]
+) -> Axes:
+    """An operator's engine on each chip, with the output dtype where it differs.
 
-    def cell(soc: Soc, dtype: np.dtype) -> tuple[str, str]:
-        try:
-            found = route(op, dtype, device=Device(soc), **options).required()
-        except DtypeError:
-            return "refused", _BROKEN
-        text, colour = ("AI Core", _SAME) if found.engine == "aicore" else ("AI CPU", _SLOW)
-        return text + f"\n-> {found.out_dtype}" * (found.out_dtype != dtype), colour
+    Args:
+        op: the operator's name, as for `jnpu.route`.
+        dtypes: the operand dtypes, one for each column.
+        socs: the chips, one for each row. By default, every real family.
+        ax: the axes to draw on.
+        **options: passed to `jnpu.route`.
 
-    title = op + "".join(f", {name}={value}" for name, value in options.items())
-    cells = [[cell(soc, dtype) for dtype in columns] for soc in chips]
-    return _table(
-        ax,
-        cells,
-        [soc.family if soc.real else str(soc) for soc in chips],
-        list(map(str, columns)),
-        title,
-    )
+    Example:
+        >>> import jnpu
+        >>> ax = jnpu.plot.routing("real_div", ["float32", "int32"], ["ascend310p"])
+        >>> [text.get_text() for text in ax.texts]
+        ['AI Core', 'AI CPU']
+    """
+    chips = [get_soc(soc) for soc in socs or list_socs()]
+    if not socs:
+        chips = [soc for soc in chips if soc.real]
+    operands = [as_dtype(dtype) for dtype in dtypes]
+    cells = [[_route_cell(op, dtype, soc, options) for dtype in operands] for soc in chips]
+    rows = [soc.family if soc.real else str(soc) for soc in chips]
+    columns = [str(dtype) for dtype in operands]
+    settings = [f"{name}={value}" for name, value in options.items()]
+    return _table(ax, cells, rows, columns, title=", ".join([op, *settings]))
 
 
-def dependencies(explanation: Explanation, *, ax: Any = None) -> Any:
-    """The blocks of a race that miss an edge (dashed), or else the largest block."""
-    graphs = [g for g in explanation.graphs if g.missed] or [
-        max(explanation.graphs, key=lambda g: len(g.labels))
-    ]
-    ax, left, deepest = _axes(ax, 8, 3.2), 0, 0
-    for graph in graphs:
-        depths: list[int] = []
-        for node in range(len(graph.labels)):
-            depths.append(max((depths[a] + 1 for a, b in graph.edges if b == node), default=0))
-        places = [(left + depths[:node].count(depth), -depth) for node, depth in enumerate(depths)]
-        style = {
-            "ha": "center",
-            "va": "center",
-            "fontsize": 9,
-            "bbox": {"boxstyle": "round", "fc": _SAME, "ec": _INK},
+def _layout(graph: Graph, left: int) -> list[tuple[int, int]]:
+    """Puts each instruction one row below all that it waits for, filling each row from `left`."""
+    depths: list[int] = []
+    places = []
+    for node in range(len(graph.labels)):
+        depth = max((depths[early] + 1 for early, late in graph.edges if late == node), default=0)
+        places.append((left + depths.count(depth), -depth))
+        depths.append(depth)
+    return places
+
+
+def _draw_graph(ax: Axes, graph: Graph, places: Sequence[tuple[int, int]]) -> None:
+    outline = {"boxstyle": "round", "fc": _SAME, "ec": _INK}
+    boxes = []
+    for (x, y), label in zip(places, graph.labels):
+        text = label.replace(" (", "\n(")
+        box = ax.text(
+            x, y, text, ha="center", va="center", fontsize=9, bbox=outline, parse_math=False
+        )
+        boxes.append(box)
+
+    def draw_arrow(early: int, late: int, colour: str, line_style: str) -> None:
+        arrow = {
+            "arrowstyle": "-|>",
+            "color": colour,
+            "ls": line_style,
+            "patchA": boxes[early],
+            "patchB": boxes[late],
+            "shrinkA": 5,
+            "shrinkB": 5,
         }
-        boxes = [
-            ax.text(*place, label.replace(" (", "\n("), **style)
-            for place, label in zip(places, graph.labels)
-        ]
-        for edges, colour, line in ((graph.edges, _INK, "-"), (graph.missed, _ALARM, "--")):
-            for a, b in edges:
-                arrow = {
-                    "arrowstyle": "-|>",
-                    "color": colour,
-                    "ls": line,
-                    "patchA": boxes[a],
-                    "patchB": boxes[b],
-                    "shrinkA": 5,
-                    "shrinkB": 5,
-                }
-                ax.annotate("", places[b], places[a], arrowprops=arrow)
-        left, deepest = 1 + max((x for x, _ in places), default=left), max(deepest, *depths, 0)
-    ax.set(xlim=(-0.6, left - 0.4), ylim=(-deepest - 0.5, 0.5))
-    ax.set_title(
-        f"{explanation.verdict}: {graphs[0].title}"
-        + "\n(dashed: the missed edge)" * bool(explanation.missed),
-        fontsize=10,
-        parse_math=False,
-    )
+        ax.annotate("", places[late], places[early], arrowprops=arrow)
+
+    for early, late in graph.edges:
+        draw_arrow(early, late, _INK, "-")
+    for early, late in graph.missed:
+        draw_arrow(early, late, _ALARM, "--")
+
+
+def dependencies(explanation: Explanation, *, ax: Axes | None = None) -> Axes:
+    """The blocks of a race that miss an edge (dashed), or else the largest block.
+
+    Args:
+        explanation: the result of `jnpu.races.explain`.
+        ax: the axes to draw on.
+
+    Example:
+        >>> import numpy as np
+        >>> import jnpu
+        >>> explanation = jnpu.races.explain(lambda x: (x + 1) * 2, np.int32(3))
+        >>> ax = jnpu.plot.dependencies(explanation)
+        >>> ax.get_title()
+        'clean: the function'
+    """
+    graphs = [graph for graph in explanation.graphs if graph.missed]
+    if not graphs:
+        graphs = [max(explanation.graphs, key=lambda graph: len(graph.labels))]
+
+    # The graphs stand side by side.
+    ax = _axes(ax)
+    free_column = 0
+    lowest_row = 0
+    for graph in graphs:
+        places = _layout(graph, left=free_column)
+        _draw_graph(ax, graph, places)
+        free_column = 1 + max((x for x, _ in places), default=free_column)
+        lowest_row = min([lowest_row, *(y for _, y in places)])
+    ax.set(xlim=(-0.6, free_column - 0.4), ylim=(lowest_row - 0.5, 0.5))
+
+    title = f"{explanation.verdict}: {graphs[0].title}"
+    if explanation.missed:
+        title += "\n(dashed: the missed edge)"
+    ax.set_title(title, fontsize=10, parse_math=False)
     ax.set_axis_off()
     return ax
