@@ -33,21 +33,24 @@ def add_device_options(parser: argparse.ArgumentParser) -> None:
 
 
 def soc_from(options: argparse.Namespace) -> Soc:
-    return load_soc(options.soc) if options.soc.lower().endswith(".toml") else get_soc(options.soc)
+    if options.soc.lower().endswith(".toml"):
+        return load_soc(options.soc)
+    return get_soc(options.soc)
 
 
-def device_from(options: argparse.Namespace) -> Device:
-    pairs = (FLAG, options.deterministic), (LEVEL, options.deterministic_level)
-    given = {name: value for name, value in pairs if value is not None}
-    if given and options.level is not None:
+def _level_from(options: argparse.Namespace) -> int:
+    atc_options = {FLAG: options.deterministic, LEVEL: options.deterministic_level}
+    given = {name: value for name, value in atc_options.items() if value is not None}
+    if options.level is None:
+        return level_from_options(given)
+    if given:
         raise ArgumentError(
             "Give --level, or --deterministic and --deterministic_level, but not both."
         )
-    level = level_from_options(given) if options.level is None else options.level
-    return Device(
-        soc_from(options),
-        level,
-        hf32=options.hf32,
-        allow_fp16=options.allow_fp16,
-        hccl=options.hccl,
-    )
+    return options.level
+
+
+def device_from(options: argparse.Namespace) -> Device:
+    level = _level_from(options)
+    soc = soc_from(options)
+    return Device(soc, level, hf32=options.hf32, allow_fp16=options.allow_fp16, hccl=options.hccl)

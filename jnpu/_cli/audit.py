@@ -6,6 +6,7 @@ import inspect
 import re
 import sys
 import traceback
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,34 +17,38 @@ from .._audit.report import Report
 from .._dtypes import as_dtype
 from .._errors import ArgumentError, Error, suggestion
 from .arguments import device_from
+from .status import Status
+from .streams import stdout_to_stderr
+
+Function = Callable[..., Any]
 
 
 def _shape(text: str) -> jax.ShapeDtypeStruct:
-    match = re.fullmatch(r"(\w+)\[((?:\d+,)*\d*)\]", "".join(text.split()))
+    without_spaces = "".join(text.split())
+    match = re.fullmatch(r"(?P<dtype>\w+)\[(?P<sizes>(?:\d+,)*\d*)\]", without_spaces)
     if not match:
         raise ArgumentError(f"--input {text!r} must look like 'bf16[8,4096]'.")
-    return jax.ShapeDtypeStruct(
-        [int(size) for size in match[2].split(",") if size], as_dtype(match[1])
-    )
+    shape = [int(size) for size in match["sizes"].split(",") if size]
+    return jax.ShapeDtypeStruct(shape, as_dtype(match["dtype"]))
 
 
 def _in_axes(text: str) -> tuple[int | None, ...]:
+    parts = [part.strip().lower() for part in text.strip("() ").split(",")]
     try:
-        return tuple(
-            None if part.strip().lower() == "none" else int(part)
-            for part in text.strip("() ").split(",")
-        )
+        return tuple(None if part == "none" else int(part) for part in parts)
     except ValueError:
         raise ArgumentError(f"--in-axes {text!r} must look like 'none,0'.") from None
 
 
 def _levels(pairs: list[str]) -> dict[str, int]:
+    levels = {}
     try:
-        return {
-            scope.strip(): int(level) for scope, level in (pair.rsplit("=", 1) for pair in pairs)
-        }
+        for pair in pairs:
+            scope, level = pair.rsplit("=", 1)
+            levels[scope.strip()] = int(level)
     except ValueError:
         raise ArgumentError(f"--scope-level {pairs} must look like 'attn=3'.") from None
+    return levels
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -65,72 +70,92 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _load(target: str) -> Any:
+def _keywords(options: argparse.Namespace) -> dict[str, Any]:
+    """The options of `jnpu.audit` that the command line sets."""
+    keywords = {
+        "check": options.check,
+        "max_batch": options.max_batch,
+        "host": options.host,
+        "in_axes": _in_axes(options.in_axes) if options.in_axes else None,
+        "levels": _levels(options.scope_level) or None,
+    }
+    return {name: value for name, value in keywords.items() if value is not None}
+
+
+def _load(target: str) -> Function:
     file, _, name = target.rpartition(":")
-    spec = importlib.util.spec_from_file_location(f"_audited_{Path(file).stem}", file)
-    if not Path(file).is_file() or not spec or not spec.loader:
+    path = Path(file)
+    spec = importlib.util.spec_from_file_location(f"_audited_{path.stem}", file)
+    if not path.is_file() or not spec or not spec.loader:
         raise ArgumentError(
             f"{target!r} must be FILE:FUNCTION, where FILE is a .py file that exists."
         )
-    sys.path.insert(0, str(Path(file).resolve().parent))
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.resolve().parent))  # As for a script, its neighbours import.
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     spec.loader.exec_module(module)
-    if not callable(getattr(module, name, None)):
+    fn = getattr(module, name, None)
+    if not callable(fn):
         raise ArgumentError(f"{file} has no function {name!r}.{suggestion(name, vars(module))}")
-    return getattr(module, name)
+    return fn
+
+
+def _call_setup(setup: Function, target: str) -> tuple[Function, Sequence[Any], dict[str, Any]]:
+    """Calls a function that returns what to audit: a function, its arguments and any options."""
+    parameters = inspect.signature(setup).parameters.values()
+    if any(parameter.default is parameter.empty for parameter in parameters):
+        raise ArgumentError(
+            f"{target} takes arguments. Describe each, as in --input 'bf16[8,4096]'."
+        )
+    match setup():
+        case (fn, [*args]) if callable(fn):
+            return fn, args, {}
+        case (fn, [*args], keywords) if callable(fn):
+            return fn, args, dict(keywords)
+    raise ArgumentError(f"Without --input, {target} must return (fn, args) or (fn, args, options).")
 
 
 def _audit(options: argparse.Namespace) -> Report:
-    device, args = device_from(options), [_shape(text) for text in options.input]
-    flags = {"check": options.check, "max_batch": options.max_batch, "host": options.host}
-    flags |= {
-        "in_axes": options.in_axes and _in_axes(options.in_axes),
-        "levels": _levels(options.scope_level) or None,
-    }
-    fn, keywords = _load(options.target), {}
+    device = device_from(options)
+    args: Sequence[Any] = [_shape(text) for text in options.input]
+    keywords = _keywords(options)
+    fn = _load(options.target)
     if not args:
-        if any(p.default is p.empty for p in inspect.signature(fn).parameters.values()):
-            raise ArgumentError(
-                f"{options.target} takes arguments. Describe each, as in --input 'bf16[8,4096]'."
-            )
-        match fn():
-            case (fn, [*args]) | (fn, [*args], _) as setup if callable(fn):
-                keywords = dict(*setup[2:])
-            case _:
-                raise ArgumentError(
-                    f"Without --input, {options.target} must return (fn, args) or (fn, args, options)."
-                )
-    return audit(
-        fn,
-        *args,
-        device=device,
-        **keywords | {name: value for name, value in flags.items() if value is not None},
-    )
+        fn, args, defaults = _call_setup(fn, options.target)
+        keywords = defaults | keywords
+    return audit(fn, *args, device=device, **keywords)
 
 
-def run(options: argparse.Namespace) -> int:
-    """Audits FUNCTION on the shapes given with --input. Without --input, FUNCTION is called with no arguments
-    and returns (fn, args), or (fn, args, options) with options for jnpu.audit. Exits with 1 on findings."""
-    try:
-        report = _audit(options)
-    except Error:
-        raise
-    except Exception as error:  # The user's code can raise anything.
-        file = Path(options.target.rpartition(":")[0]).resolve()
-        frames = [
-            frame
-            for frame in traceback.extract_tb(error.__traceback__)
-            if Path(frame.filename).resolve() == file
-        ]
-        where = f"\n  at {file.name}:{frames[-1].lineno}" if frames else ""
-        raise ArgumentError(
-            f"{options.target} raised {type(error).__name__}: {error}{where}"
-        ) from None
-    print(
-        report
-        if options.format == "text"
-        else report.to_json()
-        if options.format == "json"
-        else report.to_html()
-    )
-    return int(not report.ok)
+def _failure(error: BaseException, target: str) -> str:
+    """Says what the audited code did, and on which line of its file."""
+    if isinstance(error, SystemExit):
+        message = f"{target} called sys.exit({error.code!r}), so nothing was audited."
+    else:
+        message = f"{target} raised {type(error).__name__}: {error}"
+    file, _, _ = target.rpartition(":")
+    path = Path(file).resolve()
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if Path(frame.filename).resolve() == path:
+            return f"{message}\n  at {path.name}:{frame.lineno}"
+    return message
+
+
+def run(options: argparse.Namespace) -> Status:
+    """Audits FUNCTION on the shapes given with --input. Without --input, FUNCTION is called with no
+    arguments and returns (fn, args), or (fn, args, options) with options for jnpu.audit. What the
+    audited code prints goes to stderr. Exits with 1 on findings."""
+    with stdout_to_stderr():
+        try:
+            report = _audit(options)
+        except (Error, KeyboardInterrupt):
+            raise
+        except BaseException as error:  # The user's code can raise anything, even SystemExit.
+            raise ArgumentError(_failure(error, options.target)) from None
+
+    if options.format == "json":
+        print(report.to_json())
+    elif options.format == "html":
+        print(report.to_html())
+    else:
+        print(report)
+    return Status.OK if report.ok else Status.FOUND

@@ -1,4 +1,4 @@
-"""`jnpu selfcheck`: runs every op on fixed inputs, and compares digests with those that are shipped."""
+"""`jnpu selfcheck`: runs every op on fixed inputs, and compares digests with the shipped ones."""
 
 import argparse
 import functools
@@ -13,77 +13,97 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from .. import ops, random
 from .._chips.device import Device
 from .._dtypes import BF16, F16, F32, F64
 from .._emulate.transform import emulate
 from .._numerics.elementwise import FUNCTIONS
+from .status import Status
 
-TOY, OLD, A2, A5 = Device("toy"), Device("ascend310p"), Device("ascend910b"), Device("ascend950")
+TOY = Device("toy")
+OLD = Device("ascend310p")
+A2 = Device("ascend910b")
+A5 = Device("ascend950")
+
+_BINARY = ("add", "sub", "mul", "div", "pow", "atan2")
+_WITHOUT_PRIMITIVE = ("fma", "log2")  # In JAX 0.10.
 
 
 def _patterns(dtype: np.dtype, *shape: int, salt: str = "") -> np.ndarray:
     """Arbitrary bit patterns from a hash, which no NumPy release can change."""
-    data = hashlib.shake_128(f"{shape}{salt}".encode()).digest(math.prod(shape) * dtype.itemsize)
+    size = math.prod(shape) * dtype.itemsize
+    data = hashlib.shake_128(f"{shape}{salt}".encode()).digest(size)
     return np.frombuffer(data, dtype).reshape(shape)
 
 
 def _values(*shape: int, dtype: np.dtype = F32, salt: str = "") -> np.ndarray:
     """Values in [-2, 2)."""
-    return np.ldexp(_patterns(np.dtype("<i4"), *shape, salt=salt).astype(F32), -30).astype(dtype)
+    integers = _patterns(np.dtype("<i4"), *shape, salt=salt)
+    return np.ldexp(integers.astype(F32), -30).astype(dtype)
 
 
 def _index(*shape: int) -> np.ndarray:
     return (_patterns(np.dtype("u1"), *shape) % 5).astype(np.int32)
 
 
-def _elementary(device: Device) -> Any:
-    x, y = (
-        np.concatenate(
-            [_patterns(F32, 4096, salt=salt), _values(4096, salt=salt), 20 * _values(999)]
-        )
-        for salt in "xy"
-    )
-    binary = ("add", "sub", "mul", "div", "pow", "atan2")
-    names = [
-        name for name in FUNCTIONS if name not in ("fma", "log2")
-    ]  # JAX 0.10 has no such primitives.
-    return emulate(
-        lambda x, y: [getattr(lax, name)(*(x, y)[: 1 + (name in binary)]) for name in names], device
-    )(x, y)
+def _elementary(device: Device) -> list[jax.Array]:
+    def operand(salt: str) -> np.ndarray:
+        anything = _patterns(F32, 4096, salt=salt)
+        small = _values(4096, salt=salt)
+        large = 20 * _values(999)
+        return np.concatenate([anything, small, large])
+
+    def every_function(x: ArrayLike, y: ArrayLike) -> list[jax.Array]:
+        results = []
+        for name in FUNCTIONS:
+            if name not in _WITHOUT_PRIMITIVE:
+                operands = (x, y) if name in _BINARY else (x,)
+                results.append(getattr(lax, name)(*operands))
+        return results
+
+    return emulate(every_function, device)(operand("x"), operand("y"))
 
 
-def _arithmetic() -> Any:
-    def each(dtype: np.dtype, device: Device) -> list[jax.Array]:
-        a, b = _patterns(dtype, 4096), _patterns(dtype, 4096, salt="b")
-        return [op(a, b, device=device) for op in (ops.sub, ops.mul, ops.real_div)] + [
+def _arithmetic() -> list[jax.Array]:
+    results = []
+    for dtype, device in ((F16, OLD), (BF16, A5), (F64, A2)):
+        a = _patterns(dtype, 4096)
+        b = _patterns(dtype, 4096, salt="b")
+        results += [
+            ops.sub(a, b, device=device),
+            ops.mul(a, b, device=device),
+            ops.real_div(a, b, device=device),
             ops.add(a, 0.1, device=device),
             ops.div(a, 3.0, device=device, rounding_mode="floor"),
         ]
-
-    return each(F16, OLD), each(BF16, A5), each(F64, A2)
+    return results
 
 
 def _model_loss(weights: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:
-    """It avoids tanh and division by a variable: JAX versions write those derivatives differently."""
+    """Avoids tanh and division by a variable, whose derivatives differ between JAX versions."""
     x = weights["embedding"][tokens]
     x = x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5)
     scores = x @ x.T / 48
     attention = jnp.exp(scores - jnp.log(jnp.exp(scores).sum(-1, keepdims=True)))
     x = x + jax.nn.silu(attention @ x) @ weights["mix"] / 8
     logits = x @ weights["embedding"].T / 8
-    return (jnp.log(jnp.exp(logits).sum(-1)) - logits[jnp.arange(len(tokens)), tokens]).mean()
+    log_total = jnp.log(jnp.exp(logits).sum(-1))
+    picked = logits[jnp.arange(len(tokens)), tokens]
+    return (log_total - picked).mean()
 
 
-def _matmul(device: Device, dtype: np.dtype, m: int, k: int, n: int) -> Any:
-    return ops.matmul(
-        _values(m, k, dtype=dtype),
-        _values(k, n, dtype=dtype),
-        bias=_values(n),
-        device=device,
-        out_dtype=F32,
-    )
+def _model() -> tuple[jax.Array, dict[str, jax.Array]]:
+    weights = {"embedding": _values(40, 48), "mix": _values(48, 48)}
+    loss_and_gradient = emulate(jax.value_and_grad(_model_loss), TOY, key=1)
+    return loss_and_gradient(weights, _index(50))
+
+
+def _matmul(device: Device, dtype: np.dtype, m: int, k: int, n: int) -> jax.Array:
+    a = _values(m, k, dtype=dtype)
+    b = _values(k, n, dtype=dtype)
+    return ops.matmul(a, b, bias=_values(n), device=device, out_dtype=F32)
 
 
 CASES: dict[str, Callable[[], Any]] = {
@@ -127,34 +147,33 @@ CASES: dict[str, Callable[[], Any]] = {
         random.stateless_uniform(9999, 1, 4, -1.7, 3.3, device=A5),
         random.stateless_bernoulli(9999, 1, 4, 0.3, device=A5),
     ),
-    "model, forward and backward": lambda: emulate(jax.value_and_grad(_model_loss), TOY, key=1)(
-        {"embedding": _values(40, 48), "mix": _values(48, 48)}, _index(50)
-    ),
+    "model, forward and backward": _model,
 }
 
 
 def _digest(case: Callable[[], Any]) -> str:
-    return hashlib.sha256(
-        b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(case()))
-    ).hexdigest()[:16]
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(case()):
+        digest.update(np.asarray(leaf).tobytes())
+    return digest.hexdigest()[:16]
 
 
-def run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> Status:
     if options.print:
         print(json.dumps({name: _digest(case) for name, case in CASES.items()}, indent=2))
-        return 0
-    shipped = json.loads(
-        importlib.resources.files(__package__).joinpath("digests.json").read_text()
-    )
-    differing = 0
+        return Status.OK
+
+    file = importlib.resources.files(__package__) / "digests.json"
+    shipped = json.loads(file.read_text(encoding="utf-8"))
+    matching = 0
     for name, case in CASES.items():
         digest = _digest(case)
-        differing += digest != shipped[name]
-        print(
-            f"{name:32}{digest}  {'ok' if digest == shipped[name] else f'DIFFERS from {shipped[name]}'}",
-            flush=True,
-        )
-    print(
-        f"{len(CASES) - differing} of {len(CASES)} digests match on JAX {jax.__version__}, {jax.default_backend()}."
-    )
-    return int(differing > 0)
+        if digest == shipped[name]:
+            matching += 1
+            verdict = "ok"
+        else:
+            verdict = f"DIFFERS from {shipped[name]}"
+        print(f"{name:32}{digest}  {verdict}", flush=True)
+    host = f"JAX {jax.__version__}, {jax.default_backend()}"
+    print(f"{matching} of {len(CASES)} digests match on {host}.")
+    return Status.OK if matching == len(CASES) else Status.FOUND
