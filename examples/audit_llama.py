@@ -5,7 +5,7 @@ python examples/audit_llama.py [LAYERS]
 The layers are unrolled, as most ports write them, so the audit walks every one.
 """
 
-import sys
+import argparse
 import time
 
 import jax
@@ -21,20 +21,20 @@ def audit(soc: str, layers: int = 80) -> jnpu.Report:
         return llama.forward(config, weights, tokens, unroll=True)[0]
 
     tokens = jax.ShapeDtypeStruct((4, 16), "int32")
-    return jnpu.audit(
-        model,
-        llama.weight_shapes(config),
-        tokens,
-        device=jnpu.Device(soc, level=1),
-        in_axes=(None, 0),
-    )
+    device = jnpu.Device(soc, level=1)
+    return jnpu.audit(model, llama.weight_shapes(config), tokens, device=device, in_axes=(None, 0))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("layers", type=int, nargs="?", default=80)
+    options = parser.parse_args()
+    for soc in ("ascend910b", "ascend950"):
+        start = time.perf_counter()
+        report = audit(soc, options.layers)
+        elapsed = time.perf_counter() - start
+        print(f"{report}\n\nAudited in {elapsed:.1f} s.\n")
 
 
 if __name__ == "__main__":
-    for soc in ("ascend910b", "ascend950"):
-        start = time.perf_counter()
-        print(
-            audit(soc, *map(int, sys.argv[1:])),
-            f"Audited in {time.perf_counter() - start:.1f} s.\n",
-            sep="\n\n",
-        )
+    main()

@@ -1,8 +1,9 @@
-"""Audits a Hugging Face PyTorch model from its configuration alone. Needs the torch extra and transformers.
+"""Audits a Hugging Face PyTorch model from its configuration alone.
 
 python examples/audit_torch.py
 
 The model has the sizes of an 8-billion-parameter Llama, cut to two layers, and no weights.
+Needs the torch extra and transformers.
 """
 
 import jax

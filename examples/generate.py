@@ -1,4 +1,4 @@
-"""Generates text with SmolLM2 on an emulated chip, and checks whether a prompt's neighbours change it.
+"""Generates text with SmolLM2 on an emulated chip, and checks whether other prompts change it.
 
 python examples/generate.py [--model NAME_OR_FOLDER] [--soc ascend910b toy] [--tokens 24]
 
@@ -7,7 +7,6 @@ vocabulary depends on the batch. `toy`, which is not a real chip, shows what a w
 """
 
 import argparse
-from typing import Any
 
 import jax.numpy as jnp
 import llama
@@ -21,45 +20,69 @@ PROMPT = "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistan
 def greedy(
     device: jnpu.Device,
     config: llama.Config,
-    weights: Any,
+    weights: llama.Weights,
     prompts: np.ndarray,
     steps: int,
     slots: int,
 ) -> np.ndarray:
     """The log-probabilities `[batch, steps, vocabulary]` from which each new token is picked."""
-    model, cache = (
-        jnpu.emulate(llama.forward, device),
-        jnpu.emulate(llama.empty_cache, device)(config, len(prompts), slots, weights["norm"].dtype),
-    )
-    tokens, start, history = prompts, 0, []
+    model = jnpu.emulate(llama.forward, device)
+    empty_cache = jnpu.emulate(llama.empty_cache, device)
+    cache = empty_cache(config, len(prompts), slots, weights["norm"].dtype)
+    tokens = prompts
+    start = 0
+    history = []
     for _ in range(steps):
         log_probabilities, cache = model(config, weights, tokens, cache, jnp.int32(start))
-        history.append(np.asarray(log_probabilities)[:, -1])
-        start, tokens = start + tokens.shape[1], history[-1].argmax(-1)[:, None]
-    return np.stack(history, 1)
+        latest = np.asarray(log_probabilities)[:, -1]
+        history.append(latest)
+        start += tokens.shape[1]
+        tokens = latest.argmax(-1, keepdims=True)
+    return np.stack(history, axis=1)
 
 
 def variations(
-    device: jnpu.Device, config: llama.Config, weights: Any, prompt: np.ndarray, steps: int
+    device: jnpu.Device,
+    config: llama.Config,
+    weights: llama.Weights,
+    prompt: np.ndarray,
+    steps: int,
 ) -> dict[str, np.ndarray]:
     """One prompt's log-probabilities, computed in four ways."""
-    model, rng, slots = (
-        jnpu.emulate(llama.forward, device),
-        np.random.default_rng(0),
-        len(prompt) + steps,
-    )
-    alone = greedy(device, config, weights, prompt[None], steps, slots)[0]
-    batch, row = rng.integers(config.vocabulary, size=(8, len(prompt))), rng.integers(1, 8)
+    slots = len(prompt) + steps
+    (alone,) = greedy(device, config, weights, prompt[None], steps, slots)
+
+    rng = np.random.default_rng(0)
+    batch = rng.integers(config.vocabulary, size=(8, len(prompt)))
+    row = rng.integers(1, 8)
     batch[row] = prompt
-    whole = np.concatenate([prompt, alone[:-1].argmax(-1)])
+    among_neighbours = greedy(device, config, weights, batch, steps, slots)[row]
+
+    (with_spare_slots,) = greedy(device, config, weights, prompt[None], steps, slots + 300)
+
+    whole_text = np.concatenate([prompt, alone[:-1].argmax(-1)])
+    prefill, _ = jnpu.emulate(llama.forward, device)(config, weights, whole_text[None])
     return {
         "alone": alone,
-        "among 7 neighbours": greedy(device, config, weights, batch, steps, slots)[row],
-        "with spare cache slots": greedy(device, config, weights, prompt[None], steps, slots + 300)[
-            0
-        ],
-        "as one prefill": np.asarray(model(config, weights, whole[None])[0])[0, -steps:],
+        "among 7 neighbours": among_neighbours,
+        "with spare cache slots": with_spare_slots,
+        "as one prefill": np.asarray(prefill)[0, -steps:],
     }
+
+
+def difference(alone: np.ndarray, other: np.ndarray) -> str:
+    """Says how two sets of log-probabilities `[steps, vocabulary]` differ."""
+    changed = np.flatnonzero(alone.argmax(-1) != other.argmax(-1))
+    if len(changed):
+        steps = changed[0] + 1  # Later steps continue another text.
+        tokens = f"token {changed[0]} is the first to change"
+    else:
+        steps = len(alone)
+        tokens = "same tokens"
+    result = jnpu.compare(alone[:steps], other[:steps])
+    if result.equal:
+        return "equal bits"
+    return f"largest gap {result.max_abs:.2g}, {tokens}"
 
 
 def main() -> None:
@@ -70,27 +93,19 @@ def main() -> None:
     parser.add_argument("--soc", nargs="+", default=["ascend910b", "toy"])
     parser.add_argument("--tokens", type=int, default=24)
     options = parser.parse_args()
+
     folder = llama.locate(options.model)
-    (config, weights), tokenizer = (
-        llama.load(folder),
-        Tokenizer.from_file(str(folder / "tokenizer.json")),
-    )
+    config, weights = llama.load(folder)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     prompt = np.array(tokenizer.encode(PROMPT).ids)
-    for device in (jnpu.Device(soc, level) for soc in options.soc for level in (1, 3)):
+    devices = [jnpu.Device(soc, level) for soc in options.soc for level in (1, 3)]
+    for device in devices:
         results = variations(device, config, weights, prompt, options.tokens)
         alone = results.pop("alone")
-        print(f"{device}: {tokenizer.decode(alone.argmax(-1).tolist())!r}")
+        text = tokenizer.decode(alone.argmax(-1).tolist())
+        print(f"{device}: {text!r}")
         for name, other in results.items():
-            changed = np.flatnonzero(alone.argmax(-1) != other.argmax(-1))
-            comparable = (
-                changed[0] + 1 if len(changed) else None
-            )  # Later steps continue another text.
-            result = jnpu.compare(alone[:comparable], other[:comparable])
-            tokens = f"token {changed[0]} is the first to change" if len(changed) else "same tokens"
-            print(
-                f"  {name}: "
-                + ("equal bits" if result else f"largest gap {result.max_abs:.2g}, {tokens}")
-            )
+            print(f"  {name}: {difference(alone, other)}")
 
 
 if __name__ == "__main__":

@@ -2,12 +2,14 @@
 
 python examples/reveal_device.py --soc Ascend910B3 --level 2
 
-Needs torch_npu. With `--device cpu` it probes PyTorch on the CPU instead, whose orders are not the chip's.
-The script has been run that way only.
+Needs torch_npu. With `--device cpu` it probes PyTorch on the CPU instead, whose orders are not the
+chip's. The script has been run that way only.
 """
 
 import argparse
 import importlib
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,6 +17,18 @@ import torch
 
 import jnpu
 from jnpu import ops
+
+
+def verdict(black_box: Callable[[np.ndarray], np.ndarray], n: int, plan: Any) -> str:
+    """Where the order of `black_box` first parts from `plan`, which `jnpu.plan` made."""
+    try:
+        tree = jnpu.reveal(black_box, n)
+    except jnpu.RevealError as error:
+        if error.tree is None:
+            return str(error)
+        difference = error.tree.difference(plan) or "Its shape is that of the plan."
+        return f"{error} {difference}"
+    return str(tree.difference(plan) or "The plan holds.")
 
 
 def main() -> None:
@@ -33,26 +47,16 @@ def main() -> None:
 
     def product(x: np.ndarray) -> np.ndarray:
         row = torch.from_numpy(x).to(options.device)[None]
-        return (row @ torch.ones(len(x), 16, device=options.device))[0, 0].cpu().numpy()
+        ones = torch.ones(len(x), 16, device=options.device)
+        return (row @ ones)[0, 0].cpu().numpy()
 
     for n in options.sizes:
-        row, ones = (
-            jax.ShapeDtypeStruct((1, n), "float32"),
-            jax.ShapeDtypeStruct((n, 16), "float32"),
-        )
-        for box, plan in (
-            (total, jnpu.plan(ops.sum, row, -1, device=device)),
-            (product, jnpu.plan(ops.matmul, row, ones, device=device)),
-        ):
-            try:
-                verdict = jnpu.reveal(box, n).difference(plan) or "The plan holds."
-            except jnpu.RevealError as error:
-                verdict = (
-                    f"{error} {error.tree.difference(plan) or 'Its shape is that of the plan.'}"
-                    if error.tree
-                    else error
-                )
-            print(f"{plan.op} of {n} terms, planned as {plan.order}: {verdict}")
+        row = jax.ShapeDtypeStruct((1, n), "float32")
+        ones = jax.ShapeDtypeStruct((n, 16), "float32")
+        sum_plan = jnpu.plan(ops.sum, row, -1, device=device)
+        matmul_plan = jnpu.plan(ops.matmul, row, ones, device=device)
+        for black_box, plan in ((total, sum_plan), (product, matmul_plan)):
+            print(f"{plan.op} of {n} terms, planned as {plan.order}: {verdict(black_box, n, plan)}")
 
 
 if __name__ == "__main__":

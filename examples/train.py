@@ -4,7 +4,6 @@ The embedding's gradient races on a 910B at level 0, so no two runs agree. At le
 """
 
 import hashlib
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +11,13 @@ import numpy as np
 
 import jnpu
 
-Weights = dict[str, Any]
+Weights = dict[str, jax.Array]
 
 
 def loss(weights: Weights, tokens: jax.Array, labels: jax.Array) -> jax.Array:
-    logits = jnp.tanh(weights["embedding"][tokens].mean(1)) @ weights["output"]
-    return -jax.nn.log_softmax(logits)[jnp.arange(len(labels)), labels].mean()
+    features = jnp.tanh(weights["embedding"][tokens].mean(1))
+    log_probabilities = jax.nn.log_softmax(features @ weights["output"])
+    return -log_probabilities[jnp.arange(len(labels)), labels].mean()
 
 
 def train(weights: Weights, tokens: jax.Array, labels: jax.Array) -> tuple[Weights, jax.Array]:
@@ -28,25 +28,22 @@ def train(weights: Weights, tokens: jax.Array, labels: jax.Array) -> tuple[Weigh
     return jax.lax.scan(step, weights, (tokens, labels))
 
 
+def digest(weights: Weights) -> str:
+    raw = b"".join(np.asarray(weight).tobytes() for weight in weights.values())
+    return hashlib.sha256(raw).hexdigest()[:16]
+
+
 def main() -> None:
     rng = np.random.default_rng(0)
-    weights = {
-        name: rng.normal(0, 0.3, shape)
-        for name, shape in (("embedding", (50, 32)), ("output", (32, 2)))
-    }
-    tokens = rng.integers(50, size=(200, 64, 8))
+    weights = {"embedding": rng.normal(0, 0.3, (50, 32)), "output": rng.normal(0, 0.3, (32, 2))}
+    tokens = rng.integers(50, size=(200, 64, 8))  # [steps, batch, length]
     labels = (tokens.mean(-1) > 24.5).astype(int)
     for level in (0, 1):
+        device = jnpu.Device("ascend910b", level)
         for run in range(3):
-            trained, losses = jnpu.emulate(train, jnpu.Device("ascend910b", level), key=run)(
-                weights, tokens, labels
-            )
-            digest = hashlib.sha256(
-                b"".join(np.asarray(w).tobytes() for w in trained.values())
-            ).hexdigest()
-            print(
-                f"level {level}, run {run}: loss {losses[0]:.3f} -> {losses[-1]:.3f}, weights {digest[:16]}"
-            )
+            trained, losses = jnpu.emulate(train, device, key=run)(weights, tokens, labels)
+            progress = f"loss {losses[0]:.3f} -> {losses[-1]:.3f}"
+            print(f"level {level}, run {run}: {progress}, weights {digest(trained)}")
 
 
 if __name__ == "__main__":
