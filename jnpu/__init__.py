@@ -37,10 +37,10 @@ from ._inspect import plans as plans
 from ._levels import measure_levels as measure_levels
 from ._order.order import Order as Order
 from ._order.tree import Tree as Tree
+from ._plan.lookup import route as route
 from ._plan.plan import Plan as Plan
 from ._plan.promotion import result_type as result_type
 from ._plan.routing import Route as Route
-from ._plan.routing import route as route
 from ._reveal import reveal as reveal
 from ._routes import routes as routes
 from ._sweep import Sweep as Sweep

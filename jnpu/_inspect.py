@@ -49,6 +49,8 @@ def plan(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
         16384
     """
     found = plans(op, *args, **kwargs)
+    if len(found) > 1:  # A precision mode puts casts round the op.
+        found = [one for one in found if one.op != "cast" or not one.device.precision]
     if len(found) != 1:
         raise ArgumentError(
             f"jnpu.plan takes one op of jnpu.ops, but this call has {len(found)}. Use jnpu.plans."

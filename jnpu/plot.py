@@ -18,7 +18,7 @@ from ._dtypes import as_dtype
 from ._errors import ArgumentError, DtypeError, MissingExtraError
 from ._levels import LEVELS, LevelTable
 from ._order.tree import Tree
-from ._plan.routing import route
+from ._plan.lookup import route
 from ._sweep import Sweep
 from .races import Explanation
 from .races._explain import Graph

@@ -4,7 +4,7 @@ import argparse
 
 from .._chips.device import Device
 from .._chips.files import get_soc, load_soc
-from .._chips.options import FLAG, LEVEL, level_from_options
+from .._chips.options import FLAG, LEVEL, PRECISION, PRECISION_V2, level_from_options, precision_from_options
 from .._chips.soc import Soc
 from .._errors import ArgumentError
 
@@ -25,6 +25,8 @@ def add_device_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--deterministic_level", metavar="0..3", help="as for atc; needs --deterministic=1"
     )
+    for flag in ("--precision_mode", "--precision_mode_v2"):
+        parser.add_argument(flag, metavar="MODE", help="as for atc, but by default dtypes are kept")
     parser.add_argument("--hf32", action="store_true", help="round float32 matmul operands to HF32")
     parser.add_argument(
         "--allow-fp16", action="store_true", help="convert float32 that the cube refuses"
@@ -53,4 +55,12 @@ def _level_from(options: argparse.Namespace) -> int:
 def device_from(options: argparse.Namespace) -> Device:
     level = _level_from(options)
     soc = soc_from(options)
-    return Device(soc, level, hf32=options.hf32, allow_fp16=options.allow_fp16, hccl=options.hccl)
+    modes = {PRECISION: options.precision_mode or "", PRECISION_V2: options.precision_mode_v2 or ""}
+    return Device(
+        soc,
+        level,
+        hf32=options.hf32,
+        allow_fp16=options.allow_fp16,
+        precision=precision_from_options(modes),
+        hccl=options.hccl,
+    )

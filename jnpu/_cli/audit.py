@@ -12,7 +12,8 @@ from typing import Any
 
 import jax
 
-from .._audit.api import AXES, audit
+from .._audit.api import audit
+from .._audit.render import AXES
 from .._audit.report import Report
 from .._dtypes import as_dtype
 from .._errors import ArgumentError, Error, suggestion
@@ -32,12 +33,14 @@ def _shape(text: str) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, as_dtype(match["dtype"]))
 
 
-def _in_axes(text: str) -> tuple[int | None, ...]:
-    parts = [part.strip().lower() for part in text.strip("() ").split(",")]
+def _axes(flag: str, text: str | None) -> tuple[int | None, ...] | None:
+    if text is None:
+        return None
+    parts = [part.strip().lower() for part in text.strip("(), ").split(",")]
     try:
         return tuple(None if part == "none" else int(part) for part in parts)
     except ValueError:
-        raise ArgumentError(f"--in-axes {text!r} must look like 'none,0'.") from None
+        raise ArgumentError(f"{flag} {text!r} must look like 'none,0'.") from None
 
 
 def _levels(pairs: list[str]) -> dict[str, int]:
@@ -59,8 +62,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--in-axes", metavar="AXES", help="each argument's batch axis, such as none,0"
     )
+    parser.add_argument("--length-axes", metavar="AXES", help="each argument's axis of tokens")
     parser.add_argument("--check", nargs="+", type=str.lower, choices=AXES)
     parser.add_argument("--max-batch", type=int)
+    parser.add_argument("--max-length", type=int)
     parser.add_argument("--scope-level", action="append", default=[], metavar="SCOPE=LEVEL")
     parser.add_argument(
         "--host", nargs="+", metavar="PRIMITIVE", help="primitives to leave to the host"
@@ -76,7 +81,9 @@ def _keywords(options: argparse.Namespace) -> dict[str, Any]:
         "check": options.check,
         "max_batch": options.max_batch,
         "host": options.host,
-        "in_axes": _in_axes(options.in_axes) if options.in_axes else None,
+        "in_axes": _axes("--in-axes", options.in_axes),
+        "length_axes": _axes("--length-axes", options.length_axes),
+        "max_length": options.max_length,
         "levels": _levels(options.scope_level) or None,
     }
     return {name: value for name, value in keywords.items() if value is not None}

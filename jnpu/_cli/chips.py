@@ -8,7 +8,7 @@ from .._chips.files import get_soc, list_socs
 from .._chips.soc import Soc
 from .._dtypes import as_dtype
 from .._errors import DtypeError
-from .._plan.routing import route
+from .._plan.lookup import route
 from .arguments import soc_from
 from .status import Status
 

@@ -110,11 +110,15 @@ CASES: dict[str, Callable[[], Any]] = {
     "matmul, rotated": functools.partial(_matmul, A2, BF16, 130, 4100, 260),
     "matmul, split": functools.partial(_matmul, A2, F32, 3, 9216, 40),
     "matmul, stream-K": functools.partial(_matmul, A5, F32, 40, 8200, 100),
+    "matmul, racing": lambda: ops.matmul(
+        _values(2, 4096), _values(128, 4096), transpose_b=True, device=A2, key=1
+    ),
     "matmul, HF32": functools.partial(_matmul, Device("ascend950", hf32=True), F32, 5, 300, 20),
     "sum and mean": lambda: (
         ops.sum(_values(3, 40000), -1, device=A2),
         ops.mean(_values(70, 33), device=TOY),
     ),
+    "sum, rows sharing a buffer": lambda: ops.sum(_values(33, 4096), -1, device=A5),
     "cumsum": lambda: ops.cumsum(_values(2, 300), device=TOY),
     "softmax": lambda: [
         op(50 * _values(9, 700), device=A2) for op in (ops.softmax, ops.log_softmax)
@@ -124,6 +128,9 @@ CASES: dict[str, Callable[[], Any]] = {
     ],
     "attention": lambda: ops.attention(
         _values(4, 9, 16), *_values(2, 2, 70, 16), device=TOY, causal=True
+    ),
+    "attention, decoding": lambda: ops.attention(
+        _values(2, 1, 16, dtype=F16), *_values(2, 1, 2100, 16, dtype=F16), device=A2
     ),
     "conv2d": lambda: ops.conv2d(_values(2, 5, 9, 9), _values(4, 5, 3, 3), device=A2, padding=1),
     "index_add": lambda: ops.index_add(

@@ -17,7 +17,7 @@ from .._walk.indices import never_collides
 from .._walk.program import Program, Step, flatten
 from .._walk.signatures import axes_of
 from ..ops._op import Call, op_p
-from .exact import exact_route, has_floats, is_exact
+from .exact import exact_route, has_floats, in_lowered_dtypes, is_exact, lowered_dtypes
 from .explicit_sharding import explicit_mesh, per_rank
 from .launch import Launch
 from .rules import RULES, unordered
@@ -131,6 +131,9 @@ class _Dispatcher:
             return self._by_built_in_rule(node, place)
         if not is_exact(node):
             raise _unmodelled(node, self.settings.device)
+        if lowered := lowered_dtypes(node, self._device(node)):
+            traced = _trace_rule(in_lowered_dtypes(node, lowered), node, place)
+            return Decision(rewrite=self._rewritten(Frame(traced, node, stands_in=True), place))
         return Decision(None if place.built_in else self._exact_launch(node))
 
     def _by_built_in_rule(self, node: Node, place: _Place) -> Decision:

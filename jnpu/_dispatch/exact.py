@@ -1,12 +1,19 @@
 """Primitives that round nothing, and so run on the host as they are."""
 
+import functools
+from typing import Any
+
 import numpy as np
+from jax import Array
 from jax.extend.core import jaxprs_in_params
 
 from .._chips.device import Device
 from .._dtypes import is_inexact
+from .._plan.precision import running_dtype
 from .._plan.routing import Route, route_cast, route_op, route_real_div
+from .._plan.size_rules import Sizes
 from .._walk.frames import Frame, Node
+from .site import Rule
 
 # fmt: off
 EXACT = frozenset({
@@ -61,6 +68,14 @@ _OPERATORS = {
     "dot_general": "matmul",
     "conv_general_dilated": "conv2d",
 }
+_SORTS = {"sort": "sort", "top_k": "topk"}
+# fmt: off
+_COMPUTING = frozenset({
+    *_OPERATORS, *_SORTS, "sign", "floor", "ceil", "round", "rem", "nextafter", "is_finite",
+    "clamp", "eq_to", "lt_to", "le_to", "cummax", "cummin", "reduce_window_max",
+    "reduce_window_min",
+})
+# fmt: on
 
 
 def has_floats(node: Node) -> bool:
@@ -89,25 +104,62 @@ def is_exact(node: Node) -> bool:
     return node.name in ("reduce", "reduce_window") or not has_floats(node)
 
 
+def _gather_route(node: Node, device: Device) -> Route:
+    operand, indices = node.inputs
+    if operand.ndim < 2 or any(size != 1 for size in node.params["slice_sizes"]):
+        return route_op("gather", operand.dtype, device)
+    sizes = Sizes()
+    axes = node.params["dimension_numbers"].start_index_map
+    result_shape = node.outputs[0].shape
+    if len(axes) == 1 and len(result_shape) == operand.ndim:  # As `take_along_axis` makes it.
+        index_bytes = indices.dtype.itemsize
+        sizes = Sizes(operand.shape, axes[0], index_shape=result_shape, index_bytes=index_bytes)
+    return route_op("gather_elements", operand.dtype, device, sizes)
+
+
+def _main_operand(node: Node) -> Any:
+    return node.inputs[-1 if node.name == "select_n" else 0]
+
+
 def exact_route(node: Node, device: Device) -> Route | None:
     """Where the chip would run an exact primitive, if its tables have a row for it."""
     name, params = node.name, node.params
     if not node.inputs:
         return None
-    operand = node.inputs[-1 if name == "select_n" else 0]
+    operand = _main_operand(node)
     dtype = getattr(operand, "dtype", None)
     if not isinstance(dtype, np.dtype):  # A PRNG key or a token.
         return None
     if name == "convert_element_type":
-        return route_cast(dtype, node.outputs[0].dtype, device.soc)
+        return route_cast(dtype, node.outputs[0].dtype, device)
     if name == "div":
         return route_real_div(dtype, dtype, device.soc, mode=1, is_scalar=None)
     if name == "sort":
-        axis = params["dimension"]
-        return route_op("sort", dtype, device, operand.shape, axis, stable=params["is_stable"])
+        sizes = Sizes(operand.shape, params["dimension"], stable=params["is_stable"])
+        return route_op("sort", dtype, device, sizes)
     if name == "top_k":
-        return route_op("topk", dtype, device, operand.shape, k=params["k"])
+        return route_op("topk", dtype, device, Sizes(operand.shape, k=params["k"]))
     if name == "gather":
-        elements = operand.ndim > 1 and all(size == 1 for size in params["slice_sizes"])
-        return route_op("gather_elements" if elements else "gather", dtype, device)
+        return _gather_route(node, device)
     return route_op(_OPERATORS[name], dtype, device) if name in _OPERATORS else None
+
+
+def lowered_dtypes(node: Node, device: Device) -> dict[np.dtype, np.dtype]:
+    """The dtypes that the precision mode replaces in an exact primitive. Copies keep theirs."""
+    if device.precision is None or node.name not in _COMPUTING:
+        return {}
+    operator = _OPERATORS.get(node.name) or _SORTS.get(node.name, "other")
+    route_in = functools.partial(route_op, operator, device=device)
+    given = {aval.dtype for aval in node.inputs}
+    running = {dtype: running_dtype(dtype, device, route_in) for dtype in given}
+    return {dtype: lowered for dtype, lowered in running.items() if lowered != dtype}
+
+
+def in_lowered_dtypes(node: Node, lowered: dict[np.dtype, np.dtype]) -> Rule:
+    """The primitive between casts."""
+
+    def between_casts(*operands: Array, **_: Any) -> list[Array]:
+        results = node.bind([x.astype(lowered.get(x.dtype, x.dtype)) for x in operands])
+        return [result.astype(aval.dtype) for result, aval in zip(results, node.outputs)]
+
+    return between_casts

@@ -161,12 +161,13 @@ def _dot_general(
     shape = [a.shape[axis] for axis in (*a_batch, *a_free)] + [b.shape[axis] for axis in b_free]
     dtype = np.dtype(preferred_element_type or promote(a.dtype, b.dtype))
     a, b = (x if is_inexact(x.dtype) else cast(site.context, x, dtype) for x in (a, b))
-    # K last in both operands is the layout of a Linear layer.
-    transposed = bool(b_free) and b.ndim - 1 in b_inner and a.ndim - 1 in a_inner
+    # An operand is plain if it is stored as [M, K] or as [K, N].
+    a_transposed = bool(a_free and a_inner) and a.ndim - 1 not in a_inner
+    transposed = bool(b_free) and b.ndim - 1 in b_inner
     b_matrix = (b_free, b_inner) if transposed else (b_inner, b_free)
     left = merge_axes(a, [*each_alone(a_batch), a_free, a_inner])
     right = merge_axes(b, [*each_alone(b_batch), *b_matrix])
-    return lax.reshape(Matmul(transposed, dtype)(site.context, left, right), shape)
+    return lax.reshape(Matmul(transposed, dtype, a_transposed)(site.context, left, right), shape)
 
 
 @rule("conv_general_dilated")

@@ -72,8 +72,7 @@ def _scatter_combine(
     elif rows.whole:
         op = Scatter("embedding_backward" if site.backward else "index_add", combine)
     else:
-        axis = max(params["dimension_numbers"].scatter_dims_to_operand_dims, default=0)
-        op = Scatter("scatter_add", combine, axis, x.ndim)
+        op = Scatter("index_put", combine)
     return rows.restore(scatter_rows(site.context, op, rows.x, rows.targets, rows.updates))
 
 

@@ -92,7 +92,7 @@ class Interpreter:
                 raise with_line(missing_key(launch.plan), users_node.source)
             key = _derive_key(self.key, self.races_run)
             self.races_run = self.races_run + np.uint32(1)
-        return launch.op(Context(launch.device, key=key), *operands)
+        return launch.op.bind(Context(launch.device, key=key), *operands)
 
     def _counted(self, program: Program, races_run: Count, *args: Any) -> tuple[Count, list[Any]]:
         """Runs a nested program, with the count passed in and out."""

@@ -80,6 +80,9 @@ def _slice(order: Order, terms: int) -> Form:
     if piece is None or terms <= piece:
         return _run(terms, order)
     whole, rest = divmod(terms, piece)
+    if order.join and rest:
+        whole -= 1
+        rest += piece
     return _cut([Part(_run(piece, order), whole), Part(_run(rest, order), 1)], "chain")
 
 
@@ -89,8 +92,15 @@ def lower(order: Order, terms: int) -> Form:
     span = order.span
     if span is None or terms <= span:
         return _slice(order, terms)
-    whole, rest = divmod(terms, span)
-    return _cut([Part(_slice(order, span), whole), Part(_slice(order, rest), 1)], order.merge)
+    longer_span = span + (order.inner_span or 0)
+    parts = []
+    for length, most in ((longer_span, order.longer), (span, terms)):
+        whole = min(most, terms // length)
+        parts.append(Part(_slice(order, length), whole))
+        terms -= whole * length
+        if whole < most:
+            break
+    return _cut([*parts, Part(_slice(order, terms), 1)], order.merge)
 
 
 def head(form: Form, terms: int) -> Form:

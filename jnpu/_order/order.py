@@ -18,20 +18,26 @@ def round_up(a: int, multiple: int) -> int:
     return cdiv(a, multiple) * multiple
 
 
+def round_down(a: int, multiple: int) -> int:
+    return a // multiple * multiple
+
+
 def power_of_two_at_least(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Order:
-    """How the terms of one output are added. The fields apply from top to bottom.
+    """How the terms of one output are added. The fields apply as listed here.
 
     A *chain* adds left to right. *Pairs* adds neighbours and repeats. A *fold* adds item `i + P`
     onto item `i`, where `P` is the largest power of two below the count, and repeats.
 
     Args:
         span: cut the axis into slices this long; each gives one partial sum.
-        inner_span: cut each slice again; those partial sums form a chain.
+        longer: this many first slices are one `inner_span` longer.
+        inner_span: cut each slice into pieces this long; their partial sums form a chain.
+        join: a last piece that is shorter joins the one before it.
         start: begin each piece at this term and wrap round. Whole steps move.
         step: this many consecutive terms enter a chain as one wide sum, with one rounding.
         lanes: term `i` goes to lane `i % lanes`; the lanes are finally combined by pairs.
@@ -51,12 +57,19 @@ class Order:
     lanes: int = 1
     tree: TreeKind = "chain"
     merge: Merge = "chain"
+    longer: int = 0
+    join: bool = False
 
     def __post_init__(self) -> None:
         for name in ("span", "inner_span", "step", "lanes"):
             if getattr(self, name) is not None:
                 whole_number(name, getattr(self, name), least=1)
         whole_number("start", self.start, least=0)
+        whole_number("longer", self.longer, least=0)
+        if (self.longer or self.join) and self.inner_span is None:
+            raise ArgumentError(f"{self}: longer and join need an inner_span.")
+        if self.longer and self.span is None:
+            raise ArgumentError(f"{self}: longer needs a span.")
         if self.tree not in ("chain", "fold") or self.merge not in ("chain", "fold", "arrival"):
             raise ArgumentError(
                 f"{self}: tree is 'chain' or 'fold'; merge is 'chain', 'fold' or 'arrival'."
@@ -71,7 +84,7 @@ class Order:
     @property
     def ignores_trailing_zeros(self) -> bool:
         """Whether zeros after the terms leave their order as it is, however many there are."""
-        return not self.start
+        return not self.start and not self.join
 
     def __repr__(self) -> str:
         given = [

@@ -1,30 +1,66 @@
 """How a chip shares attention's keys among cores."""
 
 import math
+from typing import NamedTuple
 
 from .._chips.device import Device
-from .._chips.soc import weakest
+from .._chips.soc import Soc, weakest
 from .._order.order import Order, cdiv, round_up
 from .matmul import uncut_stage
 from .plan import Stage
 
 
-def _key_stage(device: Device, keys: int, heads: int) -> Stage:
-    """`heads` counts key-value heads over the whole batch."""
+class _Keys(NamedTuple):
+    """How keys are cut and in what blocks they go by, why, and the chip's field that says so."""
+
+    order: Order
+    cause: str
+    field: str
+
+
+_ONE_CORE = "One core takes all the keys."
+_BY_BATCH = "Keys are shared among the cores that the batch leaves free."
+
+
+def _in_shares(soc: Soc, keys: int, shares: int, cause: str) -> _Keys:
+    block = soc.vector.attention_block
+    span = round_up(cdiv(max(keys, 1), shares), block)
+    return _Keys(Order(span, step=block), cause if span < keys else _ONE_CORE, "attention_spans")
+
+
+def _decoding(soc: Soc, keys: int, heads: int, group: int) -> _Keys:
+    """One query for each sequence. `group` query heads share a key-value head."""
+    rules, cores = soc.vector, soc.vector_cores
+    block = rules.decode_blocks[0][1]
+    for least_group, size in rules.decode_blocks:
+        if group >= least_group:
+            block = size
+    worth_a_cut = keys >= rules.decode_split_min_keys or group == 1
+    if worth_a_cut and 0 < 100 * heads < rules.decode_split_percent * cores:
+        parts = min(cores // heads, keys // rules.decode_part_keys)
+        if parts > 1:
+            order = Order(cdiv(keys, parts), step=block)
+            return _Keys(order, f"Decoding: {_BY_BATCH.lower()}", "decode_part_keys")
+    return _Keys(Order(step=block), "Decoding takes the keys in long blocks.", "decode_blocks")
+
+
+def _key_stage(device: Device, q: tuple[int, ...], k: tuple[int, ...]) -> Stage:
     soc, rules = device.soc, device.soc.vector
-    shares = rules.attention_spans if device.level == 3 else max(1, soc.cube_cores // max(heads, 1))
-    span = round_up(cdiv(max(keys, 1), shares), rules.attention_block)
-    reason = (
-        "by their count alone" if device.level == 3 else "by how many cores the batch leaves free"
-    )
-    cause = (
-        f"Keys are cut into spans of {span}, {reason}."
-        if span < keys
-        else "One core takes all the keys."
-    )
-    order = Order(span, step=rules.attention_block)
-    basis = weakest(soc.order_basis, soc.basis("vector.attention_spans"))
-    return Stage(keys, (order,), name="the keys", cause=cause, basis=basis)
+    group, queries = q[-3:-1]
+    keys = k[-2]
+    if device.level == 3:
+        cut = _in_shares(soc, keys, rules.attention_spans, "Keys are cut by their count alone.")
+    elif rules.prefill_block and queries != 1:
+        cause = f"Prefill takes the keys in blocks of {rules.prefill_block}."
+        cut = _Keys(Order(step=rules.prefill_block), cause, "prefill_block")
+    else:
+        heads = math.prod(map(max, q[:-3], k[:-3]))  # Key-value heads, over the whole batch.
+        if rules.decode_blocks and queries == 1:
+            cut = _decoding(soc, keys, heads, group)
+        else:
+            cut = _in_shares(soc, keys, max(1, soc.cube_cores // max(heads, 1)), _BY_BATCH)
+    basis = weakest(soc.order_basis, soc.basis(f"vector.{cut.field}"))
+    return Stage(keys, (cut.order,), name="the keys", cause=cut.cause, basis=basis)
 
 
 def attention_stages(
@@ -36,7 +72,7 @@ def attention_stages(
     """
     soc = device.soc
     keys = k[-2]
-    over_keys = _key_stage(device, keys, math.prod(map(max, q[:-3], k[:-3])))
+    over_keys = _key_stage(device, q, k)
     block = min(over_keys.order.step, over_keys.order.span or keys, keys)
     block_weights = Stage(
         block,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from .._chips.device import HCCL_MODES, Device
 from .._chips.soc import Promise
+from .cube import FOUR_BYTES
 
 DEFINED_AT = {"run": 1, "position": 2, "batch": 3}
 """The level whose definition gives each property."""
@@ -40,7 +41,7 @@ class Standing(enum.IntEnum):
 def _within_floor(claim: Claim, promise: Promise) -> bool:
     if claim.terms <= _COMMUTING_TERMS:
         return True
-    four_bytes = claim.cube_format in ("float32", "hf32")
+    four_bytes = claim.cube_format in FOUR_BYTES
     floor = promise.float32_floor if four_bytes and promise.float32_floor else promise.floor
     return claim.contiguous and claim.terms <= floor
 

@@ -18,6 +18,7 @@ from .._numerics import elementwise
 from .._numerics.rounding import Mode
 from .._plan.arithmetic import Recipe, div_recipe, linear_recipe, real_div_recipe
 from .._plan.plan import Plan, Signature
+from .._plan.precision import LOWERED
 from .._plan.promotion import Operand, describe, promote
 from .._source import located
 from ._call import with_rank
@@ -43,6 +44,13 @@ class Arithmetic(Op):
     def check(self, device: Device, operands: Specs) -> Signature:
         recipe = _recipe(self, device)
         return Signature(Spec(broadcast(*(x.shape for x in operands)), recipe.out), recipe.route)
+
+    def retyped(self, dtype: np.dtype) -> Op | None:
+        left, right = (
+            operand._replace(dtype=dtype) if operand.dtype in LOWERED else operand
+            for operand in (self.left, self.right)
+        )
+        return dataclasses.replace(self, left=left, right=right)
 
     def axes(self, operands: Specs) -> Axes:
         return Axes.aligned([len(x.shape) for x in operands])

@@ -14,9 +14,10 @@ from .._chips.device import Device
 from .._dtypes import BOOL, F32, Spec
 from .._errors import ArgumentError, DtypeError
 from .._plan.attention import attention_stages
+from .._plan.cube import cube_format
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.promises import Claim
-from .._plan.routing import cube_format, route_op
+from .._plan.routing import route_op
 from ._attention_kernel import attend, up_to_diagonal
 from ._call import call_op, with_rank
 from ._elementwise import add_tangents, cast, compute

@@ -17,8 +17,8 @@ from .._order.form import Cut, even_slices, refusal
 from .._order.hints import Index, materialize
 from .._order.order import cdiv
 from .._order.vector import merge, sum_axis
+from .._plan.cube import cube_format
 from .._plan.plan import Plan
-from .._plan.routing import cube_format
 from ._kernels import cube_load
 
 _QUERIES_AT_ONCE = 512  # Bounds the memory of the spans' partial results.

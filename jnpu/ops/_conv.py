@@ -17,14 +17,15 @@ from .._errors import ArgumentError, whole_number
 from .._order.additions import load_term
 from .._order.cube import contract
 from .._order.windows import Window, dilated, patches
+from .._plan.cube import cube_format
 from .._plan.matmul import conv_stage
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.promises import Claim
 from .._plan.promotion import promote
-from .._plan.routing import cube_format, route_op
+from .._plan.routing import route_op
 from ._call import Key, call_op
 from ._elementwise import cast, product_tangent
-from ._kernels import cube_load, finish, require_modelled
+from ._kernels import cube_load, cube_store, finish, require_modelled
 from ._op import Arrays, Context, Op, Specs, Tangents, broadcast
 from ._sum import unbroadcast
 
@@ -96,6 +97,7 @@ class Conv(Op):
         (stage,) = plan.stages
         dtype = promote(x.dtype, w.dtype)
         load = cube_load(plan.device, cube_format("conv2d", dtype, plan.device), dtype)
+        store = cube_store(plan.device, "conv2d", dtype)
         space_axes = range(x.ndim - self.core + 1, x.ndim - 1)
         rows = patches(x, space_axes, self.windows).mT  # [..., N, *places, window, C]
         outputs = plan.output.shape[-self.core :]
@@ -103,9 +105,9 @@ class Conv(Op):
         w = w.reshape(*w.shape[: -self.core], stage.terms, w.shape[-1])
         bias = None
         if added:
-            bias = load_term(added[0]).reshape(*added[0].shape[: -self.core], 1, -1)
+            bias = store(load_term(added[0])).reshape(*added[0].shape[: -self.core], 1, -1)
         product = contract(rows, w, stage, load, bias=bias, key=key)
-        return finish(plan, product).reshape(product.shape[:-2] + outputs)
+        return finish(plan, store(product)).reshape(product.shape[:-2] + outputs)
 
     def jvp(self, context: Context, result: Array, operands: Arrays, tangents: Tangents) -> Array:
         return product_tangent(self, context, result, operands, tangents)

@@ -58,7 +58,7 @@ class Elementwise(Op):
     def check(self, device: Device, operands: Specs) -> Signature:
         output = Spec(broadcast(*(x.shape for x in operands)), self.dtype)
         if self.name == "cast":
-            return Signature(output, route_cast(operands[0].dtype, self.dtype, device.soc))
+            return Signature(output, route_cast(operands[0].dtype, self.dtype, device))
         route = route_op(_OPERATORS.get(self.name, "other"), operands[0].dtype, device)
         wide = is_inexact(self.dtype) and self.dtype.itemsize >= 8
         if self.dtype not in FLOATS and not (wide and self.name in elementwise.ARITHMETIC):
@@ -67,6 +67,9 @@ class Elementwise(Op):
                 "Cast to one of them."
             )
         return Signature(output, route)
+
+    def retyped(self, dtype: np.dtype) -> Op | None:
+        return None if self.name == "cast" else super().retyped(dtype)
 
     def axes(self, operands: Specs) -> Axes:
         return Axes.aligned([len(x.shape) for x in operands])

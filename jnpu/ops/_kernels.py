@@ -1,5 +1,6 @@
 """What the checks and the kernels of several ops share."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -12,6 +13,7 @@ from .._errors import DtypeError, UnmodelledOpError
 from .._numerics.elementwise import fused
 from .._numerics.rounding import Mode, narrow, round_hf32, to_float32, widen_flushed
 from .._order.additions import Load
+from .._plan.cube import passes_through_float16
 from .._plan.plan import Plan
 
 
@@ -69,5 +71,16 @@ def cube_load(device: Device, cube_format: str, dtype: np.dtype) -> Load:
     if cube_format == "hf32":
         return lambda x: round_hf32(widen_flushed(x), cube.hf32_bits, cube.hf32_ties)
     if cube_format == "float16" and dtype != F16:
-        return lambda x: to_float32(narrow(to_float32(x), F16, device.saturates))
+        return functools.partial(_through_float16, device)
     return widen_flushed
+
+
+def cube_store(device: Device, operator: str, dtype: np.dtype) -> Load:
+    """What the bias and the float32 result pass through, given operands of `dtype`."""
+    if passes_through_float16(operator, dtype, device):
+        return functools.partial(_through_float16, device)
+    return lambda x: x
+
+
+def _through_float16(device: Device, x: Array) -> Array:
+    return to_float32(narrow(to_float32(x), F16, device.saturates))

@@ -16,16 +16,24 @@ from .._dtypes import FLOATS, I32, Spec, as_dtype, is_float
 from .._errors import ArgumentError, DtypeError
 from .._order.additions import load_term
 from .._order.cube import contract
-from .._plan.matmul import matmul_stage
+from .._plan.cube import cube_format
+from .._plan.matmul import Layout, Product, matmul_stage, tuned_splits
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.promises import Claim
 from .._plan.promotion import promote
-from .._plan.routing import cube_format, route_op
-from ._call import call_op, with_rank
+from .._plan.routing import route_op
+from ._call import Key, call_op, with_rank
 from ._elementwise import cast, product_tangent
-from ._kernels import cube_load, finish
+from ._kernels import cube_load, cube_store, finish
 from ._op import Arrays, Context, Op, Specs, Tangents, broadcast
 from ._sum import unbroadcast
+
+_LAYOUTS: dict[tuple[bool, bool], Layout] = {
+    (False, False): "plain",
+    (False, True): "linear",
+    (True, False): "a transposed",
+    (True, True): "both transposed",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,12 +43,16 @@ class Matmul(Op):
     Attributes:
         transposed: whether `b` is `[..., N, K]`.
         dtype: of the result; by default the operands' promoted one, or int32.
+        a_stored_transposed: whether the chip reads `a` from `[..., K, M]`, which only its choice of
+            order minds.
     """
 
     transposed: bool
     dtype: np.dtype | None
+    a_stored_transposed: bool = False
 
     name = "matmul"
+    takes_key = True
     multiplies = True
     linear = True
 
@@ -67,26 +79,37 @@ class Matmul(Op):
         batch = broadcast(*(x.shape[:-2] for x in operands))
         return Signature(Spec((*batch, a.shape[-2], columns), dtype), route)
 
-    def stages(self, device: Device, operands: Specs) -> tuple[Stage, ...]:
-        a, b = operands[:2]
-        if not is_float(a.dtype):
-            return ()
+    def _product(self, device: Device, operands: Specs) -> Product:
+        a, b, *bias = operands
         depth, columns = self._depth_and_columns(b)
         if math.prod(b.shape[:-2]) == 1:
             # As in torch, a stack of matrices times one matrix is a single tall matmul.
-            grid = (1, math.prod(a.shape[:-1]), columns)
+            matrices = 1
+            rows = math.prod(a.shape[:-1])
         else:
-            grid = (math.prod(map(max, a.shape[:-2], b.shape[:-2])), a.shape[-2], columns)
+            matrices = math.prod(map(max, a.shape[:-2], b.shape[:-2]))
+            rows = a.shape[-2]
         operand_format = cube_format("matmul", promote(a.dtype, b.dtype), device)
-        return (matmul_stage(device, operand_format, grid, depth, self.transposed),)
+        layout = _LAYOUTS[self.a_stored_transposed, self.transposed]
+        return Product(device, operand_format, matrices, rows, depth, columns, layout, bool(bias))
+
+    def stages(self, device: Device, operands: Specs) -> tuple[Stage, ...]:
+        if not is_float(operands[0].dtype):
+            return ()
+        return (matmul_stage(self._product(device, operands)),)
 
     def claim(self, device: Device, operands: Specs) -> Claim | None:
-        a, b = operands[:2]
-        if not is_float(a.dtype):
+        if not is_float(operands[0].dtype):
             return None
-        row = "matmul" if math.prod(b.shape[:-2]) == 1 else "batch_matmul"
-        operand_format = cube_format("matmul", promote(a.dtype, b.dtype), device)
-        return Claim(row, a.shape[-1], cube_format=operand_format)
+        product = self._product(device, operands)
+        row = "matmul" if math.prod(operands[1].shape[:-2]) == 1 else "batch_matmul"
+        return Claim(row, product.k, cube_format=product.operand_format)
+
+    def races_at_some_sizes(self, device: Device, operands: Specs) -> bool:
+        if not is_float(operands[0].dtype):
+            return False
+        product = self._product(device, operands)
+        return any(row.k <= product.k and row.n <= product.n for row in tuned_splits(product))
 
     def axes(self, operands: Specs) -> Axes:
         inputs = ("mk", "nk" if self.transposed else "kn", "mn")[: len(operands)]
@@ -99,14 +122,15 @@ class Matmul(Op):
             return product + added[0] if added else product
         dtype = promote(a.dtype, b.dtype)
         load = cube_load(plan.device, cube_format("matmul", dtype, plan.device), dtype)
+        store = cube_store(plan.device, "matmul", dtype)
         rank = len(plan.output.shape)
         if all(math.prod(x.shape[:-2]) == 1 for x in plan.inputs[1:]):
             # One tall matmul for each launch: [*launches, 1, ..., 1, rows, K].
             rows = math.prod(a.shape[-rank:-1])
             a = a.reshape(*a.shape[:-rank], *(1,) * (rank - 2), rows, a.shape[-1])
-        bias = load_term(added[0]) if added else None
+        bias = store(load_term(added[0])) if added else None
         product = contract(a, b, plan.stages[0], load, self.transposed, bias, key)
-        return finish(plan, product).reshape(product.shape[:-rank] + plan.output.shape)
+        return finish(plan, store(product)).reshape(product.shape[:-rank] + plan.output.shape)
 
     def jvp(self, context: Context, result: Array, operands: Arrays, tangents: Tangents) -> Array:
         return product_tangent(self, context, result, operands, tangents)
@@ -126,7 +150,7 @@ class Matmul(Op):
             if b.shape[axis] == 1 and a.shape[axis] == cotangent.shape[axis]
         ]
         left, right = (cotangent, a) if self.transposed else (a, cotangent)
-        op = Matmul(transposed=False, dtype=b.dtype)
+        op = Matmul(transposed=False, dtype=b.dtype, a_stored_transposed=True)
         gradient = op(context, _as_rows(left, shared).mT, _as_rows(right, shared))
         return unbroadcast(context, gradient, b)
 
@@ -145,7 +169,8 @@ def _matmul(
     b: Array,
     bias: Array | None,
     *,
-    transposed: bool,
+    transpose_a: bool,
+    transpose_b: bool,
     out_dtype: DTypeLike | None,
 ) -> Array:
     if b is None or 0 in (a.ndim, b.ndim) or (bias is not None and bias.ndim != 1):
@@ -153,12 +178,15 @@ def _matmul(
     rank = max(a.ndim, b.ndim, 2)
     # As in NumPy, a vector is one row on the left and one column on the right, and is dropped.
     vector_axes = [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1]
+    transpose_a = transpose_a and a.ndim > 1
+    transpose_b = transpose_b and b.ndim > 1
+    if transpose_a:
+        a = a.mT
     if b.ndim == 1:
         b = lax.reshape(b, (b.shape[0], 1))
-        transposed = False
     operands = [with_rank(x, rank) for x in (a, b, bias) if x is not None]
     dtype = None if out_dtype is None else as_dtype(out_dtype)
-    return lax.squeeze(Matmul(transposed, dtype)(context, *operands), vector_axes)
+    return lax.squeeze(Matmul(transpose_b, dtype, transpose_a)(context, *operands), vector_axes)
 
 
 def matmul(
@@ -168,7 +196,9 @@ def matmul(
     device: Device,
     bias: ArrayLike | None = None,
     out_dtype: DTypeLike | None = None,
+    transpose_a: bool = False,
     transpose_b: bool = False,
+    key: Key | None = None,
 ) -> Array:
     """`a @ b + bias`, with NumPy's rules for vectors and for broadcasting.
 
@@ -182,7 +212,10 @@ def matmul(
         device: the chip and its level.
         bias: `[N]`.
         out_dtype: to which the result is rounded at the end; by default the operands' dtype.
-        transpose_b: take `b[..., N, K]`, as a Linear layer stores it. This can change the order.
+        transpose_a: take `a[..., K, M]`. A layout can change the order.
+        transpose_b: take `b[..., N, K]`, as a Linear layer stores it.
+        key: names the run. At level 0, the 910B's 24-core variants race for a few float32 Linear
+            layers, in the shapes of MoE routers.
 
     Example:
         >>> import jnpu, numpy as np
@@ -190,5 +223,5 @@ def matmul(
         >>> print(jnpu.ops.matmul(a, b, device=jnpu.Device("ascend910b"), out_dtype="float32"))
         [[2050.]]
     """
-    options = {"transposed": bool(transpose_b), "out_dtype": out_dtype}
-    return call_op(_matmul, device, None, a, b, bias, **options)
+    layout = {"transpose_a": bool(transpose_a), "transpose_b": bool(transpose_b)}
+    return call_op(_matmul, device, key, a, b, bias, out_dtype=out_dtype, **layout)

@@ -8,6 +8,7 @@ from `vmap`: they are separate launches, which the planner does not see.
 """
 
 import abc
+import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -21,9 +22,10 @@ from jax.interpreters import ad, batching, mlir
 from .. import _compat
 from .._axes import Axes
 from .._chips.device import Device
-from .._dtypes import BF16, Spec, is_inexact
+from .._dtypes import BF16, I32, Spec, is_inexact
 from .._errors import ArgumentError, DtypeError, Error, MissingKeyError, UnmodelledOpError
 from .._plan.plan import Plan, Signature, Stage
+from .._plan.precision import LOWERED
 from .._plan.promises import Claim
 from .._source import current_line, located
 
@@ -116,7 +118,20 @@ class Op(abc.ABC):
         """An op with the same orders, and its operands, that shows a change of order best."""
         return self, operands
 
+    def retyped(self, dtype: np.dtype) -> "Op | None":
+        """The op with `dtype` for float32 and bfloat16 in its options; None if modes spare it."""
+        op: Any = self
+        return dataclasses.replace(op, dtype=dtype) if getattr(op, "dtype", I32) in LOWERED else op
+
     def __call__(self, context: Context, *operands: Array) -> Array:
+        if context.device.precision is None:
+            return self.bind(context, *operands)
+        from ._precision import call_lowered  # Its casts are ops themselves.
+
+        return call_lowered(self, context, operands)
+
+    def bind(self, context: Context, *operands: Array) -> Array:
+        """Launches the op in its operands' own dtypes."""
         keys = [context.key] if self.takes_key and context.key is not None else []
         return op_p.bind(
             *operands,

@@ -20,6 +20,7 @@ from .._plan.plan import Plan, Signature, Stage
 from .._plan.promises import Claim
 from .._plan.reductions import atomic_stage
 from .._plan.routing import Route, route_op
+from .._plan.size_rules import Sizes
 from .._source import located
 from ._call import Key, call_op, checked_axis
 from ._kernels import finish, require_modelled
@@ -40,7 +41,7 @@ class Scatter(Op):
 
     Attributes:
         name: the operator that it stands for, which decides whether it races.
-        axis, rank: the scattered axis and the rank of the user's array, which `x` has flattened.
+        axis, rank: for scatter_add, the scattered axis and the rank of the user's array.
     """
 
     name: str
@@ -51,8 +52,17 @@ class Scatter(Op):
     takes_key = True
     orders_its_outputs = False
 
-    def _route(self, device: Device, x: Spec) -> Route:
-        return route_op("scatter_add", x.dtype, device, (1,) * self.rank, self.axis)
+    def _route(self, device: Device, operands: Specs) -> Route:
+        x, index, _ = operands
+        if self.name != "scatter_add":
+            return route_op("scatter_add", x.dtype, device)
+
+        def as_given(rows: Spec) -> tuple[int, ...]:
+            *others, scattered = rows.shape[-1 - self.rank : -1]
+            return (*others[: self.axis], scattered, *others[self.axis :])
+
+        sizes = Sizes(as_given(x), self.axis, index_shape=as_given(index))
+        return route_op("scatter_add", x.dtype, device, sizes)
 
     def check(self, device: Device, operands: Specs) -> Signature:
         x, _, updates = operands
@@ -60,14 +70,14 @@ class Scatter(Op):
         if x.dtype != updates.dtype:
             raise DtypeError(f"updates are {updates.dtype} but x is {x.dtype}. Cast one of them.")
         batch = broadcast(*(operand.shape[:-2] for operand in operands))
-        return Signature(Spec(batch + x.shape[-2:], x.dtype), self._route(device, x))
+        return Signature(Spec(batch + x.shape[-2:], x.dtype), self._route(device, operands))
 
     def stages(self, device: Device, operands: Specs) -> tuple[Stage, ...]:
         x, index, _ = operands
         if not is_inexact(x.dtype):
             return ()
         terms = index.shape[-2] + 1  # The updates, and `x` itself.
-        on_core = self._route(device, x).engine == "aicore"
+        on_core = self._route(device, operands).engine == "aicore"
         return (atomic_stage(device, self.name, terms, on_core=on_core),)
 
     def claim(self, device: Device, operands: Specs) -> Claim | None:

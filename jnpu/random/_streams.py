@@ -75,6 +75,9 @@ class Draw(Op):
         leading = broadcast(*(words.shape[:-1] for words in operands))
         return Signature(Spec(leading + self.shape, self.dtype), route)
 
+    def retyped(self, dtype: np.dtype) -> Op | None:
+        return None  # Another dtype would be another stream.
+
     def axes(self, operands: Specs) -> Axes:
         leading = range(len(operands[0].shape) - 1)
         drawn = [("drawn", axis) for axis in range(len(self.shape))]
