@@ -62,7 +62,7 @@ def bind_with(eqn: JaxprEqn, inputs: Sequence[Any], params: dict[str, Any]) -> l
 
 
 def bind(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
-    """Runs an equation as JAX would: in the mesh, and with the settings, that it was traced with."""
+    """Runs an equation in the mesh, and with the settings, that it was traced with."""
     with eqn.ctx.manager:
         return bind_with(eqn, inputs, eqn.params)
 
@@ -187,7 +187,7 @@ def _function(context: Any, argument: Any, result: Any) -> Iterator[tuple[Any, A
 
 
 def lower_as_call(context: Any, fn: Callable[..., Array] | None, values: Sequence[Any]) -> Any:
-    """Lowers to a call that XLA's CPU compiler may not inline: of `fn`, as one kernel, or of nothing.
+    """Lowers to a call that XLA may not inline on a CPU: of `fn`, as one kernel, or of nothing.
 
     The operands and the result travel in tuples, as in the calls that XLA makes itself for small
     loops: JAX 0.10 aborts if a bare parameter turns out to be unused.
@@ -200,7 +200,7 @@ def lower_as_call(context: Any, fn: Callable[..., Array] | None, values: Sequenc
         unpacked = [stablehlo.get_tuple_element(packed, i) for i in range(len(values))]
         results = unpacked if fn is None else lower_inline(context, fn, unpacked)
         func.return_([stablehlo.tuple(results)])
-    hints = {"inlineable": ir.StringAttr.get("false")}
+    hints: dict[str, ir.Attribute] = {"inlineable": ir.StringAttr.get("false")}
     if fn is not None:
         hints["xla_cpu_small_call"] = ir.StringAttr.get("true")
     call = func.CallOp(callee, [operands])

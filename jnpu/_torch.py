@@ -53,7 +53,8 @@ def _on_device(leaf: Any) -> Any:
 def from_torch(module: Any) -> TorchFunction:
     """Wraps a `torch.nn.Module` for `audit`, `routes` and `emulate`. Needs the `torch` extra.
 
-    Findings name the module's own lines. A module built under `torch.device("meta")` has shapes but no
+    Findings name the module's own lines. A module built under `torch.device("meta")` has shapes
+    but no
     weights, which is enough for an audit. torchax breaks each torch op into JAX primitives, so the
     result has neither torch's bits nor the fused kernels of torch_npu. Call `module.eval()` first.
     """

@@ -50,7 +50,7 @@ def _checked_flag(name: str, value: Any) -> bool:
 
 
 def set_deterministic_level(level: int) -> None:
-    """Sets the level, and turns deterministic algorithms on or off to match. Warns, as torch_npu does."""
+    """Sets the level, and switches deterministic algorithms to match, with torch_npu's warning."""
     if whole_number("level", level, least=0) > 3:
         raise LevelError(f"level={level} is not defined. Use 0/1/2/3.")
     with _lock:
@@ -59,7 +59,8 @@ def set_deterministic_level(level: int) -> None:
     if conflict:
         was, now = ("off", "on") if level else ("on", "off")
         warnings.warn(
-            f"Level {level} conflicts with deterministic algorithms being {was}; they are now {now}.",
+            f"Level {level} conflicts with deterministic algorithms being {was}; "
+            f"they are now {now}.",
             stacklevel=2,
         )
     warnings.warn(
@@ -76,7 +77,10 @@ def _get_deterministic_level() -> int:
 
 
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
-    """torch's switch. While it is off the level is 0; while it is on, at least 1. `warn_only` has no effect."""
+    """torch's switch. While it is off the level is 0; while it is on, at least 1.
+
+    `warn_only` has no effect.
+    """
     with _lock:
         _switches.deterministic = _checked_flag("mode", mode)
 
@@ -87,7 +91,7 @@ def are_deterministic_algorithms_enabled() -> bool:
 
 
 def use_compatible_impl(is_enable: bool) -> None:
-    """Stores torch_npu's flag. It changes none of the arithmetic or random numbers that jnpu models."""
+    """Stores torch_npu's flag. It changes nothing that jnpu models."""
     with _lock:
         _switches.compatible = _checked_flag("is_enable", is_enable)
 

@@ -1,4 +1,4 @@
-"""The verdict on one reduction: for each promise a pass or a finding, and the level that cures it."""
+"""The verdict on one reduction: for each promise, a pass or a finding with its cure."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ _UNPROMISED_CAUSE = (
 
 
 class Trust(NamedTuple):
-    """What a pass takes on trust: a sentence about `{ops}`, and whether it is a level's definition."""
+    """What a pass takes on trust: a sentence about `{ops}`. It may be a level's definition."""
 
     sentence: str
     op: str

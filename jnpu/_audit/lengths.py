@@ -34,7 +34,8 @@ def length(use: Use, sizes: range) -> Disagreement | None:
     """The first length at which a token is computed otherwise than in a shorter call."""
     stages = use.constant_stages
     if stages is not None:
-        if not use.summed or all(stage.order.ignores_trailing_zeros for stage in stages):
+        zeros_are_harmless = all(stage.order.ignores_trailing_zeros for stage in stages)
+        if zeros_are_harmless or not use.summed:
             return None
     return next(filter(None, _disagreements(use, sizes)), None)
 

@@ -53,7 +53,8 @@ def _verdict(report: Report) -> str:
     if report.ok:
         sentences = [f"{heading} no findings."]
     else:
-        found = f"{_counted(len(report.findings), 'finding')} on {_counted(len(report.by_line()), 'line')}"
+        lines = _counted(len(report.by_line()), "line")
+        found = f"{_counted(len(report.findings), 'finding')} on {lines}"
         cure = (
             "No level cures them all." if report.cure is None else f"Level {report.cure} cures all."
         )
@@ -156,7 +157,8 @@ def as_html(report: Report) -> str:
     colour = "#2e7d32" if report.ok else "#c0392b"
     parts = [
         f'<div style="border-left: 4px solid {colour}; padding-left: 1em; text-align: left">',
-        f"<p><strong>{html.escape(_verdict(report))}</strong><br>{html.escape(_extent(report))}</p>",
+        f"<p><strong>{html.escape(_verdict(report))}</strong>",
+        f"<br>{html.escape(_extent(report))}</p>",
     ]
     for title, text, items in _sections(report):
         parts.append(f"<p><strong>{html.escape(title)}</strong> {html.escape(text)}</p>")

@@ -64,11 +64,14 @@ class Growth:
     def note(self) -> str:
         noun = self.dimension.noun
         if self.program is None:
-            return f"The function differs between two sizes, so no order was followed as the {noun} grows."
-        compared = ", ".join(map(str, self.compared))
-        note = f"Shapes come from two sizes. Python code that reads the {noun} was checked at {compared} only."
-        if (self.examined.start, self.examined.step) != (1, 1):
-            note += f" It takes every {noun} from {self.examined.start}, in steps of {self.examined.step}."
+            return f"The function differs between two sizes, so no order was compared by {noun}."
+        note = (
+            f"Shapes come from two sizes. Python code that reads the {noun} was checked at "
+            f"{', '.join(map(str, self.compared))} only."
+        )
+        start, step = self.examined.start, self.examined.step
+        if (start, step) != (1, 1):
+            note += f" It takes every {noun} from {start}, in steps of {step}."
         return note
 
 

@@ -9,6 +9,7 @@ import dataclasses
 import enum
 import functools
 import operator
+import types
 from collections.abc import Hashable, Iterable, Mapping
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
@@ -139,7 +140,7 @@ class Track(NamedTuple):
         maskable: whether a mask can have made the values of later tokens harmless.
     """
 
-    layouts: Layouts = {}
+    layouts: Layouts = types.MappingProxyType({})
     blame: int = 0
     fact: Fact | None = None
     pending: int = 0

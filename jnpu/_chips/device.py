@@ -127,8 +127,8 @@ class Device:
 
         Args:
             soc: a chip name or a `Soc`.
-            options: `ge.deterministic`, `ge.deterministicLevel`, and `ge.exec.precision_mode` or its
-                `_v2`. Any other that could change numerics is refused.
+            options: `ge.deterministic`, `ge.deterministicLevel`, and `ge.exec.precision_mode` or
+                its `_v2`. Any other that could change numerics is refused.
             keywords: further options of `Device`.
 
         Example:

@@ -1,4 +1,4 @@
-"""The graph engine's options. One that could change numerics is modelled or refused, never ignored."""
+"""The graph engine's options. One that could change numerics is modelled or refused."""
 
 import re
 from collections.abc import Mapping

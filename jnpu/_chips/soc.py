@@ -9,7 +9,7 @@ from typing import Annotated, Literal, NewType
 import jax
 
 Basis = Literal["measured", "documented", "assumed"]
-"""How a rule is known: from published device output, from vendor source or docs, or by our choice."""
+"""How a rule is known: from a device's output, from vendor source or docs, or by our choice."""
 
 DtypeName = NewType("DtypeName", str)
 Count = Annotated[int, range(1, 2**31)]
@@ -47,7 +47,7 @@ class Cube:
 
 @dataclasses.dataclass(frozen=True)
 class AtomicSplit:
-    """A row of the vendor's tuning table: a float32 Linear layer whose slices are added atomically."""
+    """A row of the vendor's tuning table: a float32 Linear layer that adds atomically."""
 
     cores: Count
     k: Count

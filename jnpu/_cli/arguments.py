@@ -4,7 +4,14 @@ import argparse
 
 from .._chips.device import Device
 from .._chips.files import get_soc, load_soc
-from .._chips.options import FLAG, LEVEL, PRECISION, PRECISION_V2, level_from_options, precision_from_options
+from .._chips.options import (
+    FLAG,
+    LEVEL,
+    PRECISION,
+    PRECISION_V2,
+    level_from_options,
+    precision_from_options,
+)
 from .._chips.soc import Soc
 from .._errors import ArgumentError
 

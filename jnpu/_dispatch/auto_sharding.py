@@ -19,7 +19,7 @@ def _auto_axes(mesh: Any) -> set[str]:
     return {name for name in mesh.auto_axes if mesh.shape[name] > 1}
 
 
-def _names_any(spec: Sequence[Any], names: set[str]) -> bool:
+def _names_any(spec: Any, names: set[str]) -> bool:
     return any(
         entry is jax.P.UNCONSTRAINED or not names.isdisjoint(mesh_axes(entry)) for entry in spec
     )
@@ -70,9 +70,9 @@ def refuse_unknown_cuts(frame: Frame, settings: Settings, cut_inputs: Sequence[i
         for launch in dispatched.launches(Program([], [step], [])):
             if launch.op and launch.claims:
                 error = UnmodelledOpError(
-                    f"{launch.name} takes an array with an Auto sharding, so jnpu cannot know where "
-                    "the compiler cuts it. To model the ranks, use jax.shard_map or an Explicit "
-                    "mesh. If the sharding is only the host's, pass sharding='host'."
+                    f"{launch.name} takes an array with an Auto sharding, so jnpu cannot know "
+                    "where the compiler cuts it. To model the ranks, use jax.shard_map or an "
+                    "Explicit mesh. If the sharding is only the host's, pass sharding='host'."
                 )
                 raise with_line(error, launch.source)
 

@@ -1,4 +1,4 @@
-"""The one loop that decides, for each step: launch an op, run it as it is, rewrite it, or refuse."""
+"""The one loop that decides, for each step: launch an op, run it as is, rewrite it, or refuse."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""On an Explicit mesh, types say where arrays are cut. A step becomes the `shard_map` they imply."""
+"""On an Explicit mesh, types say where arrays are cut. Each step becomes a `shard_map`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -43,7 +43,7 @@ def _adds_partial_results(node: Node) -> Action | None:
 
 
 def _cuts(node: Node, axes: Axes) -> dict[Label, tuple[str, ...]]:
-    """The mesh axes over which each label stays cut. Along the others, every rank gets everything."""
+    """The mesh axes over which each label stays cut. Other labels are gathered."""
     summed = _adds_partial_results(node)
     cuts: dict[Label, tuple[str, ...]] = {}
     for aval, labels in zip((*node.outputs, *node.inputs), (*axes.outputs, *axes.inputs)):

@@ -30,7 +30,7 @@ Count = Any
 
 
 class Interpreter:
-    """One pass over a program. It counts the racing ops that have run, and gives each its own key."""
+    """One pass over a program. It counts the racing ops, to give each its own key."""
 
     def __init__(self, dispatched: Dispatched, key: Array | None) -> None:
         self.decisions = dispatched.decisions

@@ -175,4 +175,4 @@ def emulate(
 
 
 class _Owner:
-    """Lives as long as one emulated function, without the cycle that the function itself would be."""
+    """Lives as long as one emulated function, which could not hold itself without a cycle."""

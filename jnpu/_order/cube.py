@@ -209,7 +209,7 @@ def _fill(
     last: int = 1,
     so_far: Array | None = None,
 ) -> Array:
-    """Computes the `last` blocks of each launch, which has `per_launch`, and keeps the rest `so_far`.
+    """Computes the `last` blocks of each launch's `per_launch`, and keeps the rest `so_far`.
 
     Block `t` of a launch takes `walks[t % len(walks)]`. Those differ only in their first window.
     """

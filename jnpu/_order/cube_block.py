@@ -1,4 +1,4 @@
-"""One block of a matmul: a loop over K that reads a window of terms and updates every accumulator."""
+"""One block of a matmul: a loop over K, whose every pass adds a window of terms."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -42,7 +42,7 @@ class Corner(NamedTuple):
 
 
 def _interleave(rows: Array, strip: int) -> Array:
-    """`rows[N, K]` as `[N / strip, K, strip]`. Stacking is several times faster than transposing."""
+    """`rows[N, K]` as `[N / strip, K, strip]`. Stacking is much faster than transposing."""
     strips = materialize(split_axis(bits(rows), 0, strip))
     stacked = materialize(jnp.stack(lax.unstack(strips, 1), -1))
     return from_bits(stacked, rows.dtype)

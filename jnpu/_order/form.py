@@ -135,7 +135,7 @@ def refusal(executor: str, form: Form) -> UnmodelledOpError:
 
 
 def even_slices(executor: str, form: Form) -> Run:
-    """The first slice, for an executor that takes only runs of one length and a shorter last one."""
+    """The first slice, for an executor that takes only equal runs and a shorter last one."""
     *whole, last = slices_of(form)
     first = whole[0] if whole else last
     if not isinstance(first, Run) or first.start or any(other != first for other in whole):

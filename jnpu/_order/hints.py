@@ -67,7 +67,7 @@ def read_slice(x: Array, corner: Sequence[Index], sizes: Sequence[int]) -> Array
 
 
 def look_up(table: Sequence[int], index: Index) -> Index:
-    """`table[index]`. What is known while tracing stays a Python integer, and compiles to nothing."""
+    """`table[index]`. What is known while tracing stays a Python integer."""
     if isinstance(index, int):
         return table[index]
     return read_slice(jnp.asarray(table, I32), [index], [1])[0]

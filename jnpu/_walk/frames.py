@@ -177,7 +177,7 @@ class Node:
 
     @functools.cached_property
     def frames(self) -> list[Frame]:
-        """The nested programs: a cond's branches, a while's test and body, or another's only one."""
+        """A cond's branches, a while's test and body, or another's only nested program."""
         atoms = self.eqn.invars
         if self.callee:
             return [self.callee]
@@ -197,7 +197,7 @@ class Node:
         return []
 
     def loop_inputs(self, inputs: Sequence[Item]) -> tuple[list[Item], list[Item], list[Item]]:
-        """A scan's constants, carries and sequences; a while's two sets of constants and carries."""
+        """A scan's constants, carries and sequences; a while's two constants and carries."""
         if self.name == "scan":
             first, second = _compat.scan_counts(self.eqn)
         else:

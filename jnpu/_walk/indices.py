@@ -121,7 +121,7 @@ def _ramp(origin: Node | np.ndarray | None) -> Ramp | None:
 
 
 def _index_parts(node: Node) -> Node | None:
-    """The node that joins the coordinates of a gather's or a scatter's indices, one operand each."""
+    """The node that joins the coordinates of a gather's or a scatter's indices."""
     maker = _operand(node, 1)
     shape = node.inputs[1].shape
     if not isinstance(maker, Node) or maker.name != "concatenate":

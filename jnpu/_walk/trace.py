@@ -18,7 +18,7 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.number | np.bool_ | jax.ShapeDtypeStruct)
 
 
-def identity(leaf: Any) -> Hashable:
+def identity(leaf: Any) -> object:
     """What makes two static leaves the same: 1, 1.0 and True are not, nor are 0.0 and -0.0."""
     if isinstance(leaf, float):
         return type(leaf), repr(leaf)
@@ -32,7 +32,7 @@ def identity(leaf: Any) -> Hashable:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Skeleton:
-    """A pytree without its arrays, which are None in `leaves`. Hashable, so it can leave a `jit`."""
+    """A pytree without its arrays, which are None in `leaves`. It can leave a `jit`."""
 
     treedef: Any
     identities: tuple[Hashable, ...]

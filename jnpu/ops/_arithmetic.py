@@ -32,7 +32,7 @@ _INTEGER_FUNCTIONS = {"add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply}
 
 @dataclasses.dataclass(frozen=True)
 class Arithmetic(Op):
-    """`name` is "add", "sub", "mul", "div" or "real_div". The last three fields are its keywords."""
+    """`name` is "add", "sub", "mul", "div" or "real_div". The last three are its keywords."""
 
     name: str
     left: Operand

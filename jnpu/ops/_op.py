@@ -84,7 +84,7 @@ class Op(abc.ABC):
 
     @abc.abstractmethod
     def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
-        """Computes the result, adding only as the plan's stages say. `key` is given if they race."""
+        """Computes the result, adding only as the plan's stages say. `key` comes if they race."""
 
     @abc.abstractmethod
     def axes(self, operands: Specs) -> Axes:

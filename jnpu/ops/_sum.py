@@ -147,7 +147,7 @@ def sum_over(
 
 
 def unbroadcast(context: Context, cotangent: Array, like: Any, name: str = "sum") -> Array:
-    """Sums a cotangent over the axes along which its operand was broadcast, mapped ones included."""
+    """Sums a cotangent over the axes along which its operand was broadcast, mapped or not."""
     axes = [i for i, (own, full) in enumerate(zip(like.shape, cotangent.shape)) if own != full]
     if axes and axes[0] < context.mapped:
         # A sum across launches is itself one launch, which takes the key of the first.

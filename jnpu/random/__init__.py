@@ -1,7 +1,7 @@
 """The chip's stateless Philox ops, and a generator that calls them as torch_npu does.
 
 Uniforms are specified to the bit. Normals are the same on every host, but the last bits of the
-chip's logarithm, sine and cosine are not published: compare them with an absolute tolerance of 4e-6.
+chip's logarithm, sine and cosine are not published: compare them within 4e-6.
 """
 
 from ._generator import Generator

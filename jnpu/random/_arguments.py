@@ -52,7 +52,7 @@ def float32(value: Any, name: str, count: int = 1) -> Any:
 
 
 def unless_standard(first: Any, second: Any) -> tuple[Any, Any]:
-    """None for parameters known to be +0 and 1: the exact multiply-add costs as much as the draw."""
+    """None for parameters known to be +0 and 1, whose multiply-add costs as much as the draw."""
     if not known(first, second) or first.ndim or second.ndim:
         return first, second
     if np.asarray(first).view(U32) == 0 and float(second) == 1:

@@ -53,7 +53,8 @@ def stateless_random_normal_v2(
     Example:
         >>> from jnpu import Device, random
         >>> short, long = (
-        ...     random.stateless_random_normal_v2(n, 7, [0, 0], device=Device("950")) for n in (3, 9)
+        ...     random.stateless_random_normal_v2(n, 7, [0, 0], device=Device("950"))
+        ...     for n in (3, 9)
         ... )
         >>> short.tolist() == long[:3].tolist()
         True

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._axes import Action, Axes
+from .._axes import Action, Axes, Label
 from .._chips.device import Device
 from .._chips.files import get_soc, list_socs
 from .._chips.soc import Soc
@@ -82,7 +82,7 @@ class Draw(Op):
         leading = range(len(operands[0].shape) - 1)
         drawn = [("drawn", axis) for axis in range(len(self.shape))]
         inputs = ((*leading, "key"), (*leading, "counter"))
-        actions = dict.fromkeys(["key", "counter", *drawn], Action.OTHER)
+        actions: dict[Label, Action] = dict.fromkeys(["key", "counter", *drawn], Action.OTHER)
         return Axes(inputs, ((*leading, *drawn),), actions)
 
     def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:

@@ -29,7 +29,7 @@ class Gpu(NamedTuple):
         threads_per_sm = whole_number("threads_per_sm", threads_per_sm, least=_THREADS_PER_BLOCK)
         if threads_per_sm % _THREADS_PER_BLOCK:
             raise ArgumentError(
-                f"threads_per_sm={threads_per_sm} must be 1024, 1536, 2048 or another multiple of 256."
+                f"threads_per_sm={threads_per_sm} must be a multiple of 256, such as 1536."
             )
         return cls(whole_number("sm_count", sm_count, least=1), threads_per_sm)
 

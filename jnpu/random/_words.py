@@ -52,7 +52,8 @@ def uint32_pair(value: Any, name: str = "value") -> Any:
     words = _words_of(value, name)
     if words.size != 2:
         raise ArgumentError(
-            f"{name} must be one 64-bit integer or a uint32 pair, not {Spec.of(value)}. Map with jax.vmap."
+            f"{name} must be one 64-bit integer or a uint32 pair, not {Spec.of(value)}. "
+            "Map with jax.vmap."
         )
     return words.reshape(2)
 
