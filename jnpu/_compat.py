@@ -117,8 +117,10 @@ def trace_beside(
     eqn: JaxprEqn, fn: Callable[..., Any], avals: Sequence[Aval], axes: dict[str, int]
 ) -> Any:
     """Traces `fn` in the mesh in which `eqn` was traced, with the named `axes` of these sizes."""
+    if axes:  # jnpu runs a `shard_map` that it has entered without tracking what varies.
+        avals = list(map(without_variance, avals))
     with eqn.ctx.manager:
-        return jax.make_jaxpr(fn, axis_env=list(axes.items()))(*map(without_variance, avals))
+        return jax.make_jaxpr(fn, axis_env=list(axes.items()))(*avals)
 
 
 # Source lines and scopes

@@ -53,7 +53,9 @@ def plain_parameters(node: Node) -> dict[str, Any]:
     def is_plain(value: Any) -> bool:
         return all(map(is_plain, value)) if isinstance(value, tuple) else isinstance(value, _PLAIN)
 
-    return {name: value for name, value in node.params.items() if is_plain(value)}
+    plain = {name: value for name, value in node.params.items() if is_plain(value)}
+    # A gather fills with NaN, which would not equal itself.
+    return {name: "nan" if value != value else value for name, value in plain.items()}
 
 
 class _Listing:
@@ -134,9 +136,8 @@ class _Listing:
         small = plain_parameters(step.node)
         if step.axes is not None:
             small = {name: value for name, value in small.items() if name not in _IMPLIED}
-        own = [
-            (name, self._at_size(value, step.twin.params[name])) for name, value in small.items()
-        ]
+        large = plain_parameters(step.twin)
+        own = [(name, self._at_size(value, large[name])) for name, value in small.items()]
         # A scatter's or a reduction's own function.
         nested = [] if step.programs else jaxprs_in_params(step.node.params)
         return *own, *(eqn.primitive for jaxpr in nested for eqn in jaxpr.eqns)

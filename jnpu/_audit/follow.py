@@ -125,8 +125,9 @@ class Follower:
         params, others = step.node.params, step.twin.params
         if params is others or params == others:
             return
+        plain_others = plain_parameters(step.twin)
         for name, value in plain_parameters(step.node).items():
-            if value != others[name] and name not in _MAY_FOLLOW_THE_SIZE:
+            if value != plain_others.get(name) and name not in _MAY_FOLLOW_THE_SIZE:
                 raise Coupled(Coupling.ONE_KEY if _draws(step) else Coupling.SIZE)
         # A slice or a pad that moves along a fixed axis changes no shape.
         for name in ("start_indices", "padding_config"):

@@ -86,7 +86,7 @@ def aval_of(array: Any) -> Aval:
         return jax.typeof(array)
     if isinstance(array, jax.ShapeDtypeStruct) and array.sharding is not None:
         return jax.typeof(array).update(dtype=array.dtype)
-    if is_array(array):
+    if is_array(array) or isinstance(array, Spec):
         return abstract(Spec.of(array))
     return array
 
