@@ -22,7 +22,10 @@ def audit(soc: str, layers: int = 80) -> jnpu.Report:
 
     tokens = jax.ShapeDtypeStruct((4, 16), "int32")
     device = jnpu.Device(soc, level=1)
-    return jnpu.audit(model, llama.weight_shapes(config), tokens, device=device, in_axes=(None, 0))
+    weights = llama.weight_shapes(config)
+    return jnpu.audit(
+        model, weights, tokens, device=device, in_axes=(None, 0), length_axes=(None, 1)
+    )
 
 
 def main() -> None:

@@ -42,7 +42,9 @@ def plain_attention(x, state):
 
 def fused_attention(x, state):
     cache = state.written(x)
-    return x + jnpu.ops.attention(x, cache, cache, mask=state.visible(x), device=state.device), cache
+    return x + jnpu.ops.attention(
+        x, cache, cache, mask=state.visible(x), device=state.device
+    ), cache
 
 
 def summed_attention(x, state):
@@ -83,6 +85,9 @@ ACAUSAL = {
     "centred convolution": functools.partial(along, 0, 3),
     "centred pool": functools.partial(pooled, 0),
     "next token": lambda x: x + jnp.concatenate([x[1:], x[:1] * 0]),
+    "gathered ahead": lambda x: x + x[jnp.arange(len(x)) + 1],
+    "rectified sum": lambda x: x + jnp.where(x > 0, x, 0).sum(0, keepdims=True),
+    "last row": lambda x: x + x[-1][None],
     "last token": lambda x: x + x[-1:],
     "flip": lambda x: x + x[::-1],
     "suffix sum": lambda x: lax.cumsum(x, 0, reverse=True) / 4,

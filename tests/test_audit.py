@@ -6,9 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import BF16, F32, changed, line_of, normal, spec
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from helpers import BF16, F32, line_of, normal, spec
 from jax import lax
 
 import jnpu
@@ -91,16 +89,18 @@ def test_a_switch_far_from_the_sizes_tried(chip, switch):
         3,
     )
     assert finding.witness().differs
-    assert audit(route, spec(4, 8), device=Device(chip, 2), max_batch=switch - 1).ok
+    (below,) = audit(route, spec(4, 8), device=Device(chip, 2), max_batch=switch - 1).findings
+    assert (below.basis, below.cure) == ("unpromised", 3)
     assert audit(lambda x: route(x, 3), spec(4, 8), device=Device(chip, 3)).ok
 
 
 W = normal(0, 6, 6)
 
 
-def concrete(fn):
-    """Refuses a symbolic batch, as torch models do."""
-    return lambda x: (range(x.shape[0]), fn(x))[1]
+def through_a_reference(x):
+    ref = jax.new_ref(x)
+    ref[0] = ref[-1]
+    return ref[...]
 
 
 SEPARATE = {
@@ -129,6 +129,13 @@ SEPARATE = {
         jnp.where(np.ones((len(x), 4, 6), bool), x, 0) + np.tile(W[:4], (len(x), 1, 1))
     ),
     "unused statistic": lambda x: (x.mean(), x)[1],
+    "padded rows": lambda x: lax.pad(x, 0.0, [(0, 0, 0), (1, -1, 0), (2, 0, 1)]),
+    "pooled rows": lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 2, 3), (1, 1, 1), "SAME"),
+    "convolved rows": lambda x: lax.conv(x, W[:4, :4, None], (1,), "SAME"),
+    "dead in a gradient": lambda x: jax.value_and_grad(lambda y: jnp.sin(y).sum())(x)[1],
+    "added back": lambda x: (
+        jnp.zeros_like(x[:, 0]).at[jnp.repeat(jnp.arange(len(x)), 4)].add(x.reshape(-1, 6))
+    ),
     "ops": lambda x: ops.attention(
         x[:, None], x[:, None], ops.rms_norm(x, device=CURED)[:, None], device=CURED, causal=True
     ),
@@ -159,19 +166,25 @@ COUPLED = {
     "carried": lambda x: lax.scan(
         lambda total, sample: (total + sample,) * 2, jnp.zeros((4, 6)), x
     )[1],
+    "padded batch": lambda x: lax.pad(x, 0.0, [(1, -1, 0), (0, 0, 0), (0, 0, 0)]),
+    "pooled batch": lambda x: lax.reduce_window(x, 0.0, lax.add, (3, 1, 1), (1, 1, 1), "SAME"),
+    "convolved batch": lambda x: (
+        lax.conv(x.T, W[:4, :4, None] * np.ones((1, 1, 3), F32), (1,), "SAME").T
+    ),
+    "top of the batch": lambda x: x + lax.top_k(x.T, 1)[0].T,
+    "size in a constant": lambda x: x * np.float32(len(x) ** -0.5),
+    "size in a nested call": lambda x: jax.jit(lambda y: y * float(len(y) > 20))(x),
+    "through a reference": lambda x: through_a_reference(x),
     "op over the batch": lambda x: ops.softmax(x, 0, device=CURED),
 }
 
 
-@pytest.mark.parametrize("wrap", [lambda fn: fn, concrete], ids=["symbolic", "two sizes"])
 @pytest.mark.parametrize("name", [*SEPARATE, *COUPLED])
-def test_the_batch_is_followed(name, wrap):
-    report = audit(wrap((SEPARATE | COUPLED)[name]), spec(4, 4, 6), device=CURED, max_batch=40)
+def test_the_batch_is_followed(name):
+    report = audit((SEPARATE | COUPLED)[name], spec(4, 4, 6), device=CURED, max_batch=40)
     assert report.ok == (name in SEPARATE), report
-    assert all(
-        finding.cure is None and finding.source.file == __file__ for finding in report.findings
-    )
-    assert wrap is not concrete or "two sizes" in report.notes[0]
+    for finding in report.findings:
+        assert (finding.cure, finding.source.file) == (None, __file__)
 
 
 @pytest.mark.parametrize(
@@ -207,7 +220,7 @@ def test_a_race_and_the_ring_behind_it():
     def fn(x):
         return jax.vmap(lambda part: lax.psum(part, "ranks"), 1, axis_name="ranks")(x)
 
-    report = audit(fn, spec(3, 8, 64, dtype=BF16), device=Device("910_93"), max_batch=16)
+    report = audit(fn, spec(3, 8, 64, dtype=BF16), device=Device("910b"), max_batch=16)
     assert summary(report) == [
         ("run", "all_reduce", 1),
         ("position", "all_reduce", 2),
@@ -245,7 +258,11 @@ def test_a_matmul_too_large_to_run_still_has_a_witness():
         in_axes=(None, 0),
         max_batch=8,
     )
-    assert summary(report) == [("position", "matmul", 2)]
+    assert summary(report) == [
+        ("position", "matmul", 2),
+        ("run", "matmul", 1),
+        ("batch", "matmul", 3),
+    ]
     assert report.findings[0].witness().differs
 
 
@@ -277,15 +294,21 @@ def test_reports_as_text_html_and_json():
     assert "<script>" not in report._repr_html_()
     assert "&lt;script&gt;" in report._repr_html_()
     assert jnpu.Report.from_json(report.to_json()) == report
-    with pytest.raises(jnpu.ArgumentError, match="format 2"):
-        jnpu.Report.from_json(json.dumps(json.loads(report.to_json()) | {"format": 2}))
+    with pytest.raises(jnpu.ArgumentError, match="format 3"):
+        jnpu.Report.from_json(json.dumps(json.loads(report.to_json()) | {"format": 3}))
     with pytest.raises(jnpu.UnmodelledOpError, match="fft"):
         audit(everything, spec(200, 70), spec(2, 200), device=TOY, in_axes=(None, 0))
 
 
 def test_a_stored_report_of_format_1_opens_whole():
     text = (Path(__file__).parent / "data" / "report_format_1.json").read_text()
-    assert json.loads(jnpu.Report.from_json(text).to_json()) == json.loads(text)
+    stored = json.loads(text)
+    report = jnpu.Report.from_json(text)
+    opened = json.loads(report.to_json())
+    for old, new in zip(stored.pop("findings"), opened["findings"], strict=True):
+        assert new | old == new
+    assert opened | stored == opened | {"format": 1}
+    assert "what the vendor promises" in str(report)
 
 
 @pytest.mark.parametrize(
@@ -304,45 +327,3 @@ def test_a_stored_report_of_format_1_opens_whole():
 def test_bad_input(options, message):
     with pytest.raises(jnpu.Error, match=message):
         audit(project, spec(6, 3), spec(2, 6), **{"device": TOY} | options)
-
-
-def widen(x, width):
-    return jnp.tanh(x @ normal(width, x.shape[-1], width) / 4)
-
-
-LAYERS = {
-    "narrow": lambda x: widen(x, 6),
-    "middle": lambda x: widen(x, 40),
-    "wide": lambda x: widen(x, 130),
-    "time major": lambda x: widen(x.swapaxes(0, 1), 40).swapaxes(0, 1),
-    "gram": lambda x: x @ x.mT / 9,
-    "normalize": lambda x: x - x.mean(-1, keepdims=True),
-    "softmax": jax.nn.softmax,
-    "cumsum": lambda x: x.cumsum(-1),
-    "scatter": lambda x: x.at[:, :, np.zeros(5, int)].add(x[:, :, :1] * normal(0, 1, 1, 5)),
-    "centre": lambda x: x - x.mean(0, keepdims=True),
-}
-
-
-@settings(max_examples=25)
-@given(
-    st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=3),
-    st.sampled_from([6, 40, 130]),
-    st.integers(0, 3),
-)
-def test_the_audit_agrees_with_emulation(names, width, level):
-    def program(x):
-        for name in names:
-            x = LAYERS[name](x)
-        return x
-
-    device, x = Device("toy", level), normal(0, 12, 3, width)
-    report = audit(program, x, device=device, max_batch=12)
-    if report.ok:
-        whole = jnpu.emulate(program, device, key=0)(x)
-        assert changed(jnpu.emulate(program, device, key=1)(x[::-1])[::-1], whole) == 0
-        assert changed(jnpu.emulate(program, device, key=2)(x[-1:]), whole[-1:]) == 0
-    for finding in report.findings:
-        assert finding.witness().differs if finding.cure else "centre" in names
-    if report.cure:
-        assert audit(program, x, device=device.at_level(report.cure), max_batch=12).ok

@@ -68,9 +68,8 @@ def test_training_repeats_at_level_1_only(capsys):
 def test_the_large_llama_is_audited_from_shapes():
     report = audit_llama.audit("ascend950", layers=3)
     down = [f for f in report.findings if f.source.line == line_of(llama.layer, '"down"')]
-    assert [(finding.axis, finding.count, finding.scope) for finding in down] == [
-        ("position", 3, "mlp")
-    ]
+    assert {(finding.count, finding.scope) for finding in down} == {(3, "mlp")}
+    assert [finding.axis for finding in down if finding.sizes] == ["position", "length"]
     assert report.cure == 3
 
 

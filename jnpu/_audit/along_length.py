@@ -6,12 +6,12 @@ later ones; whether it does depends on its values, which the audit does not have
 
 from collections.abc import Sequence
 
-from .._axes import Action, Label
+from .._axes import Action, Axes, Label
 from .._order.order import cdiv
 from .._order.windows import Window
 from .._walk.signatures import windows_of
 from .paired import PairedStep
-from .tracks import Coupled, Coupling, Layout, common
+from .tracks import Coupled, Coupling, Layout, Masking, Track, common
 
 _TOKENS = Layout(1, 1)
 
@@ -49,6 +49,28 @@ def _sliced(step: PairedStep, axis: int, layout: Layout) -> Layout | None:
     return layout._replace(overhang=max(0, layout.overhang - dropped))
 
 
+def takes_the_last(step: PairedStep) -> bool:
+    """Whether a step cuts out a fixed number of tokens, at a place that need not be fixed."""
+    if step.name not in ("slice", "dynamic_slice", "split", "gather"):
+        return False
+    (source, *_), result = step.inputs, step.outputs[-1]
+    if len(result.growing) >= len(source.growing):
+        return False
+    if step.name == "slice":
+        small, large = step.parameter("start_indices")
+        return bool(small != large)
+    return True
+
+
+def may_look_ahead(step: PairedStep, axes: Axes, tracks: Sequence[Track]) -> bool:
+    """Whether a gather takes other tokens' values, at places that it computes from positions."""
+    source, indices = tracks[:2]
+    if step.name != "gather" or not step.inputs[1].growing:
+        return False
+    along_tokens = any(axes.actions.get(axis) is Action.INDEX for axis in source.layouts)
+    return along_tokens and (source.masking, indices.masking) == (Masking.NONE, Masking.POSITIONS)
+
+
 def _padded(step: PairedStep, axis: int, layout: Layout) -> Layout:
     (before, after, _), (other_before, _, _) = (
         each[axis] for each in step.parameter("padding_config")
@@ -64,7 +86,7 @@ def act(
     label: Label,
     axis: int,
     layouts: Sequence[Layout | None],
-    maskable: bool,
+    masking: Masking,
 ) -> list[Layout | None]:
     """The layout of each result along `label`, given those of the operands that have it."""
     layout = common(layouts) or _TOKENS
@@ -72,7 +94,7 @@ def act(
     if layout.shuffle or layout.outer != 1:
         raise Coupled
     adds_up = action is Action.SCATTER and step.name != "scatter"
-    if (action in (Action.SUM, Action.SELECT) or adds_up) and not maskable:
+    if (action in (Action.SUM, Action.SELECT) or adds_up) and masking is not Masking.MASKED:
         raise Coupled(Coupling.UNMASKED)
     match action:
         case (

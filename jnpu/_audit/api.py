@@ -1,6 +1,8 @@
 """`jnpu.audit` and `jnpu.assert_consistent`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .._chips.device import Device
@@ -67,6 +69,19 @@ def _sentences(trust: Sequence[Trust]) -> tuple[str, ...]:
     return tuple(sentence.replace("{ops}", ", ".join(names)) for sentence, names in ops.items())
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Traces are many small objects that all stay alive. Scanning them took 30% of an audit."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def audit(
     fn: Callable[..., Any],
     /,

@@ -34,15 +34,16 @@ _ALONG_THE_LENGTH = {
     Coupling.UNMASKED: "It takes in every token, and no mask hides the later ones.",
     Coupling.UNKNOWN: _UNKNOWN.format("tokens"),
     Coupling.PLACE: "Its values depend on which rank holds each token.",
-    Coupling.ONE_KEY: "One random key serves all tokens, so their numbers can depend on the length.",
+    Coupling.ONE_KEY: "One random key serves all tokens, so their numbers can follow the length.",
     Coupling.SIZE: "The length itself enters the result.",
+    Coupling.LAST_TOKEN: "It hands the last token's value to earlier ones.",
 }
 
 
 def coupling_findings(
     suspects: list[Suspect], growth: Growth, check: tuple[str, ...]
 ) -> list[Finding]:
-    """One for each line. A mean over the batch also divides by its size, but one cause says enough."""
+    """One for each line. A mean over the batch also divides by its size, but one cause will do."""
     by_line: dict[str, Finding] = {}
     coupled = [
         (suspect, suspect.cause) for suspect in suspects if isinstance(suspect.cause, Coupling)

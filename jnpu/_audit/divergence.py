@@ -68,6 +68,7 @@ class _Listing:
         # A value stands for its elements in row-major order, so a reshape is another name for it.
         self._aliases: dict[PairedValue, PairedValue] = {}
         self._numbers: dict[PairedValue, int] = {}
+        self._descriptions: dict[Hashable, Hashable | None] = {}
         self._add_program(program, None)
 
     def _shape(self, value: PairedValue) -> Shape:
@@ -93,15 +94,26 @@ class _Listing:
     def _add_step(self, step: PairedStep) -> None:
         if not step.outputs and not step.programs and step.name.startswith("debug_"):
             return
-        arrays = self._arrays(step)
-        if self._is_idle(step, arrays):
+        description = self._description(step)
+        if description is None:
             for operand, result in zip(step.inputs, step.outputs):
                 self._aliases[result] = self._aliases.get(operand, operand)
             return
-        self._add((step.name, arrays, self._parameters(step)), step.inputs, step.node)
+        self._add(description, step.inputs, step.node)
         for program in step.programs:
             self._add_program(program, step.node)
         self._number(step.outputs)
+
+    def _description(self, step: PairedStep) -> Hashable | None:
+        """None for a step that does nothing. A model's layers repeat the same few steps."""
+        values = (*step.inputs, *step.outputs)
+        types = tuple((value.small, value.large, value.dtype) for value in values)
+        key = step.name, types, *(tuple(node.params.items()) for node in (step.node, step.twin))
+        if key not in self._descriptions:
+            arrays = self._arrays(step)
+            idle = self._is_idle(step, arrays)
+            self._descriptions[key] = None if idle else (step.name, arrays, self._parameters(step))
+        return self._descriptions[key]
 
     def _arrays(self, step: PairedStep) -> tuple[Hashable, ...]:
         """Each operand and result: its dtype and, for its long axes, their labels and sizes."""
@@ -155,7 +167,7 @@ class _Listing:
 def compare_at(
     general: PairedProgram, sizes: Sizes, other: PairedProgram, size: int, by_sample: bool
 ) -> None:
-    """Raises `Mismatch` unless `other`, a trace at `size` paired with itself, is `general` there."""
+    """Raises `Mismatch` unless `general` foretells `other`, the trace at `size`."""
     expected = _Listing(general, sizes, size).entries
     found = _Listing(other, sizes, size).entries
     agreeing = set()

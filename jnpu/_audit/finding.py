@@ -58,7 +58,7 @@ class Finding:
     _witness: Callable[[], Witness] | None = dataclasses.field(default=None, compare=False)
 
     def witness(self) -> Witness:
-        """Runs this one op on inputs that show a change of order, and returns the bits that differ."""
+        """Runs this one op on inputs that show a change of order, and returns what differs."""
         if self._witness is None:
             raise ArgumentError(
                 "Only a finding about a modelled order has a witness, and only in the report that "

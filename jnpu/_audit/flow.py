@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from .. import _compat
 from .._dispatch.explicit_sharding import mesh_axes
+from . import masks
 from .follow import Follower
 from .paired import PairedProgram, PairedStep, PairedValue, Sizes
-from .tracks import Coupled, Coupling, Layout, Layouts, Track, common, union
+from .tracks import Coupled, Coupling, Layout, Layouts, Masking, Track, common, union
 from .uses import Use
 
 
@@ -44,12 +45,17 @@ class Flow:
     def suspects(self, program: PairedProgram) -> list[Suspect]:
         """Those that reach a result, given that the growing axes of the inputs hold the samples."""
         inputs = [
-            Track(dict.fromkeys(value.growing, Layout(1, 1)), maskable=bool(value.growing))
+            Track(dict.fromkeys(value.growing, Layout(1, 1)), masking=masks.of_input(value))
             for value in program.inputs
         ]
-        blame = union(track.final_blame for track in self._run(program, inputs))
-        blame |= self._through_references
-        return [suspect for suspect in self._suspects.values() if suspect.bit & blame]
+        results = self._run(program, inputs)
+        found = self._suspects.values()
+        takes_the_last = union(each.bit for each in found if each.cause is Coupling.LAST_TOKEN)
+        blame = self._through_references
+        for value, track in zip(program.outputs, results):
+            # A result without tokens may be the last one's, as the next token's logits are.
+            blame |= track.final_blame if value.growing else track.final_blame & ~takes_the_last
+        return [suspect for suspect in found if suspect.bit & blame]
 
     def _suspect(self, step: PairedStep | None, cause: Coupling | Use) -> int:
         if step is None:
@@ -113,7 +119,9 @@ class Flow:
         if key not in self._uses_in:
             inner = Flow(self.sizes, self._follower.by_sample)
             inner._follower = dataclasses.replace(self._follower, suspect=lambda step, how: 0)
-            inner._run(rewrite, [Track(track.layouts, maskable=True) for track in operands])
+            inner._run(
+                rewrite, [Track(track.layouts, masking=Masking.MASKED) for track in operands]
+            )
             uses = [each.cause for each in inner._suspects.values() if isinstance(each.cause, Use)]
             self._uses_in[key] = [dataclasses.replace(use, apart=apart) for use in uses]
         return self._uses_in[key]
@@ -142,7 +150,7 @@ class Flow:
             layouts = {**b.layouts, **a.layouts}
             if any(layouts[axis] != layout for axis, layout in b.layouts.items()):
                 blame |= self._follower.suspect(step, Coupling.MIXES)
-            joined.append(Track(layouts, blame, maskable=a.maskable or b.maskable))
+            joined.append(Track(layouts, blame, masking=max(a.masking, b.masking)))
         return joined
 
     def _cond(self, step: PairedStep, operands: list[Track]) -> list[Track]:

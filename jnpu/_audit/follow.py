@@ -10,10 +10,10 @@ from .._axes import Action, Axes, Label
 from .._dispatch.exact import uses_host_generator
 from .._walk.signatures import COPIES, ELEMENTWISE
 from ..ops._op import op_p
-from . import along_batch, along_length, constants, indexing, pointers
+from . import along_batch, along_length, constants, indexing, masks, pointers
 from .divergence import plain_parameters
 from .paired import PairedStep, PairedValue, Sizes
-from .reshapes import flat_value, reshaped
+from .reshapes import elementwise_on_flattened, flat_value, reshaped, transposed
 from .tracks import (
     Constant,
     Coupled,
@@ -22,6 +22,7 @@ from .tracks import (
     Integers,
     Layout,
     Layouts,
+    Masking,
     Pointer,
     Positions,
     Track,
@@ -68,7 +69,7 @@ class Follower:
             return Track()
         if not self.by_sample:
             blame = 0 if constants.only_extends(value) else self.suspect(reader, Coupling.SIZE)
-            return Track(dict.fromkeys(value.growing, Layout(1, 1)), blame, maskable=True)
+            return Track(dict.fromkeys(value.growing, Layout(1, 1)), blame, masking=Masking.MASKED)
         if self._cuts_across(value):
             return Track(blame=self.suspect(reader, Coupling.MIXES))
         (axis,) = value.growing
@@ -79,20 +80,19 @@ class Follower:
     def _numbered(
         self, value: PairedValue, axis: int, run: int | None, step: PairedStep | None
     ) -> Track:
-        """An array that tells the samples apart: `arange // run` along `axis`, if `run` is known."""
+        """An array that tells the samples apart: `arange // run` along `axis`, if known."""
         share = self.sizes.share(*value.sizes(axis))
         pending = self.suspect(step, Coupling.PLACE) if self.by_sample else 0
         if share is None:
-            return Track(
-                {axis: Layout(1, 1)}, pending, Integers(value, natural=True), maskable=True
-            )
+            integers = Integers(value, natural=True)
+            return Track({axis: Layout(1, 1)}, pending, integers, masking=Masking.POSITIONS)
         if share > 1 and not self.by_sample:
-            return Track(fact=Positions(), maskable=True)
+            return Track(fact=Positions(), masking=Masking.POSITIONS)
         fact = None
         if run and pointers.is_integer(value) and value.dtype.itemsize >= 4:
             is_vector = sum(size != 1 for size in value.small) == 1
             fact = Pointer(Layout(1, share // run), share // run, every=run == 1 and is_vector)
-        return Track({axis: Layout(1, share)}, 0, fact, pending)
+        return Track({axis: Layout(1, share)}, 0, fact, pending, Masking.POSITIONS)
 
     def _cuts_across(self, value: PairedValue) -> bool:
         """Whether an array of the batch has no axis along which each sample has its own share."""
@@ -109,7 +109,7 @@ class Follower:
     ) -> tuple[list[Track], bool]:
         """Runs a rule for `step`. If that finds coupling, every result takes the blame."""
         try:
-            self._check_parameters(step)
+            _check_parameters(step)
             results = rule()
             if step.programs and any(map(self._cuts_across, step.outputs)):
                 raise Coupled
@@ -119,24 +119,7 @@ class Follower:
             # Whatever made an array that cuts across the samples has been blamed already.
             if not (blame and any(map(self._cuts_across, step.inputs))):
                 blame |= self.suspect(step, coupled.how)
-            return [Track(blame=blame, maskable=True)] * len(step.outputs), False
-
-    def _check_parameters(self, step: PairedStep) -> None:
-        params, others = step.node.params, step.twin.params
-        if params is others or params == others:
-            return
-        plain_others = plain_parameters(step.twin)
-        for name, value in plain_parameters(step.node).items():
-            if value != plain_others.get(name) and name not in _MAY_FOLLOW_THE_SIZE:
-                raise Coupled(Coupling.ONE_KEY if _draws(step) else Coupling.SIZE)
-        # A slice or a pad that moves along a fixed axis changes no shape.
-        for name in ("start_indices", "padding_config"):
-            for axis, (small, large) in enumerate(zip(params.get(name, ()), others.get(name, ()))):
-                if small != large and axis not in (
-                    *step.inputs[0].growing,
-                    *step.outputs[0].growing,
-                ):
-                    raise Coupled(Coupling.SIZE)
+            return [Track(blame=blame, masking=Masking.MASKED)] * len(step.outputs), False
 
     def _rule(self, step: PairedStep, tracks: list[Track]) -> list[Track]:
         name = step.name
@@ -152,35 +135,41 @@ class Follower:
         if axes is None or uses_host_generator(step.node):
             if step.grows:
                 raise Coupled(Coupling.UNKNOWN)
-            return [Track(blame=union(t.blame | t.pending for t in tracks))] * len(step.outputs)
+            blame = union(track.blame | track.pending for track in tracks)
+            return [Track(blame=blame)] * len(step.outputs)
+        if results := self._special(step, axes, tracks):
+            return results
+        if name.startswith("dynamic_") and not self.by_sample and step.inputs[0].growing:
+            # The place of the last token follows the length, and changes no token's bits.
+            operand, *others = tracks
+            tracks = [operand, *map(_without_size_blame, others)]
+        return self.with_fact(step, name, tracks, self._by_axes(step, axes, tracks))
+
+    def _special(self, step: PairedStep, axes: Axes, tracks: list[Track]) -> list[Track] | None:
+        """The forms that act along a growing axis and yet keep the samples apart."""
+        name = step.name
         if name == "iota" and (axis := step.node.params["dimension"]) in step.outputs[0].growing:
             if self._cuts_across(step.outputs[0]):
                 raise Coupled
             return [self._numbered(step.outputs[0], axis, 1, step)]
         if name == "sort" and step.node.params["dimension"] in step.inputs[0].growing:
             return indexing.sort(step, tracks, lambda: self.suspect(step, Coupling.MIXES))
-        if name == "ragged_dot_general" and indexing.grouped_by_own_keys(tracks[0], tracks[2]):
-            actions = {
-                label: action
-                for label, action in axes.actions.items()
-                if action is not Action.GROUPS
-            }
-            return self._by_axes(
-                step, axes._replace(actions=actions), [*tracks[:2], Track(blame=tracks[2].blame)]
-            )
-        if (name == "gather" or name.startswith("scatter")) and (
-            found := self._indexed(step, axes, tracks)
-        ):
-            return [found]
-        if name in ELEMENTWISE and (flattened := _flattened(step, tracks)):
-            return [flattened]
-        if name.startswith("dynamic_") and not self.by_sample and step.inputs[0].growing:
-            # The place of the last token follows the length, and changes no token's bits.
-            tracks = [
-                t._replace(pending=0) if isinstance(t.fact, Constant) and i else t
-                for i, t in enumerate(tracks)
-            ]
-        return self.with_fact(step, name, tracks, self._by_axes(step, axes, tracks))
+        if Action.GROUPS in axes.actions.values():
+            return self._grouped(step, axes, tracks)
+        found = None
+        if name == "gather" or name.startswith("scatter"):
+            found = self._indexed(step, axes, tracks)
+        elif name in ELEMENTWISE:
+            found = elementwise_on_flattened(step, tracks)
+        return [found] if found else None
+
+    def _grouped(self, step: PairedStep, axes: Axes, tracks: list[Track]) -> list[Track] | None:
+        rows, weights, group_sizes = tracks
+        if not indexing.grouped_by_own_keys(rows, group_sizes):
+            return None
+        others = {label: how for label, how in axes.actions.items() if how is not Action.GROUPS}
+        harmless_sizes = Track(blame=group_sizes.blame)
+        return self._by_axes(step, axes._replace(actions=others), [rows, weights, harmless_sizes])
 
     def with_fact(
         self, step: PairedStep, name: str, tracks: Sequence[Track], results: list[Track]
@@ -209,7 +198,7 @@ class Follower:
         test, *cases = tracks
         if isinstance(test.fact, Constant) and test.fact.value is False and not test.pending:
             return cases[0]._replace(blame=cases[0].blame | test.blame)
-        if not self.by_sample and _wraps_negative_indices(step):
+        if not self.by_sample and pointers.wraps_negative_indices(step):
             return cases[0]
         return None
 
@@ -221,12 +210,12 @@ class Follower:
         if step.node.params["dimensions"] is not None:
             order = list(step.node.params["dimensions"])
             layouts = {order.index(axis): layout for axis, layout in layouts.items()}
-            before = _transposed(before, order)
+            before = transposed(before, order)
             track = track.settled()
         if isinstance(track.fact, Flattened):
             before = flat_value(before)
             layouts = {0: track.fact.layout}
-            track = Track(layouts, track.blame, maskable=track.maskable)
+            track = Track(layouts, track.blame, masking=track.masking)
         try:
             moved = reshaped(layouts, before, after, self.sizes, whole=self.by_sample)
         except Coupled:
@@ -235,12 +224,10 @@ class Follower:
             # Another reshape may yet put the samples back on one axis.
             flat = reshaped(layouts, before, flat_value(before), self.sizes, self.by_sample)
             pending = self.suspect(step, Coupling.MIXES)
-            return Track(
-                {}, track.blame | track.pending, Flattened(flat[0]), pending, track.maskable
-            )
-        return self.with_fact(step, "reshape", [track], [track.settled()._replace(layouts=moved)])[
-            0
-        ]
+            blame = track.blame | track.pending
+            return Track({}, blame, Flattened(flat[0]), pending, track.masking)
+        result = track.settled()._replace(layouts=moved)
+        return self.with_fact(step, "reshape", [track], [result])[0]
 
     def _talks_to_other_samples(self, step: PairedStep) -> bool:
         if not self.mesh_axes or step.name == "pvary":
@@ -256,6 +243,8 @@ class Follower:
             return Track({}, blame, counts, self.suspect(step, Coupling.MIXES))
         found = indexing.own_rows(step, tracks)
         if found is None:
+            if not self.by_sample and along_length.may_look_ahead(step, axes, tracks):
+                raise Coupled
             return None
         axis, layout, indices = found
         operand, given_indices, *updates = tracks
@@ -290,7 +279,9 @@ class Follower:
             for axis, layout in track.layouts.items():
                 given[labels[axis]].append(layout)
 
-        maskable = any(track.maskable for track in tracks) or Action.PLACE in axes.actions.values()
+        masking = masks.at_step(axes, tracks)
+        if not self.by_sample and along_length.takes_the_last(step):
+            blame |= self.suspect(step, Coupling.LAST_TOKEN)
         made: dict[Label, Sequence[Layout | None]] = {}
         for label, layouts in given.items():
             action = axes.actions.get(label)
@@ -302,7 +293,7 @@ class Follower:
                 made[label] = along_batch.act(step, action, first_axis[label], layouts, self.sizes)
             else:
                 made[label] = along_length.act(
-                    step, action, label, first_axis[label], layouts, maskable
+                    step, action, label, first_axis[label], layouts, masking
                 )
 
         results = []
@@ -310,9 +301,8 @@ class Follower:
             own = {axis: made[labels[axis]][number] for axis in value.growing}
             layouts_out = {axis: layout for axis, layout in own.items() if layout}
             self._check_overhang(value, layouts_out)
-            results.append(
-                Track(layouts_out, blame, maskable=_stays_maskable(step, axes, value, maskable))
-            )
+            masking_out = masks.of_result(step, axes, value, masking)
+            results.append(Track(layouts_out, blame, masking=masking_out))
         return results
 
     def _check_overhang(self, value: PairedValue, layouts: Layouts) -> None:
@@ -328,50 +318,20 @@ def _draws(step: PairedStep) -> bool:
     return step.name in ("random_bits", "random_split")
 
 
-def _stays_maskable(step: PairedStep, axes: Axes, result: PairedValue, maskable: bool) -> bool:
-    """A comparison makes a mask, and padding acts as one. A product or a lookup ends its effect."""
-    if result.dtype == bool or step.name in ("pad", "dynamic_update_slice", "scatter"):
-        return True
-    if step.name == "gather" and not step.inputs[0].growing:
-        return False
-    summed = (label for label, action in axes.actions.items() if action is Action.SUM)
-    return maskable and all(label in axes.outputs[0] for label in summed)
+def _without_size_blame(track: Track) -> Track:
+    return track._replace(pending=0) if isinstance(track.fact, Constant) else track
 
 
-def _flattened(step: PairedStep, tracks: Sequence[Track]) -> Track | None:
-    """An elementwise step on arrays whose samples cut across their axes in one and the same way."""
-    facts = {track.fact for track in tracks if isinstance(track.fact, Flattened)}
-    if len(facts) != 1 or len(step.outputs) != 1:
-        return None
-    blame = pending = 0
-    for track, value in zip(tracks, step.inputs):
-        if track.fact in facts and value.small == step.outputs[0].small:
-            pending |= track.pending
-        elif isinstance(track.fact, Constant) or set(value.small) <= {1}:
-            blame |= track.pending
-        else:
-            return None
-        blame |= track.blame
-    return Track({}, blame, facts.pop(), pending, any(track.maskable for track in tracks))
-
-
-def _wraps_negative_indices(select: PairedStep) -> bool:
-    """Recognises `where(i < 0, i + size, i)`, which indexing applies to every index."""
-    if len(select.inputs) != 3:
-        return False
-    test, index, wrapped = select.inputs
-    if not (test.maker and wrapped.maker) or (test.maker.name, wrapped.maker.name) != ("lt", "add"):
-        return False
-    zero, size = test.maker.inputs[1], wrapped.maker.inputs[1]
-    if not (zero.constants and size.constants) or constants.as_numpy(zero.constants[0]).any():
-        return False
-    return all(
-        value is index or bool(value.constants and index.constants)
-        for value in (test.maker.inputs[0], wrapped.maker.inputs[0])
-    )
-
-
-def _transposed(value: PairedValue, order: Sequence[int]) -> PairedValue:
-    small, large = (tuple(shape[axis] for axis in order) for shape in (value.small, value.large))
-    growing = tuple(sorted(order.index(axis) for axis in value.growing))
-    return PairedValue(small, large, value.dtype, growing, ())
+def _check_parameters(step: PairedStep) -> None:
+    """A parameter that follows the size puts the size into the result."""
+    if step.node.params == step.twin.params:
+        return
+    small, large = map(plain_parameters, (step.node, step.twin))
+    for name, value in small.items():
+        if value != large.get(name) and name not in _MAY_FOLLOW_THE_SIZE:
+            raise Coupled(Coupling.ONE_KEY if _draws(step) else Coupling.SIZE)
+    # A slice or a pad that moves along a fixed axis changes no shape.
+    for name in small.keys() & {"start_indices", "padding_config"}:
+        moving = {axis for axis, (a, b) in enumerate(zip(small[name], large[name])) if a != b}
+        if not moving <= {*step.inputs[0].growing, *step.outputs[0].growing}:
+            raise Coupled(Coupling.SIZE)

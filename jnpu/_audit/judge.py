@@ -118,7 +118,8 @@ class Judge:
         left, right = found.sides
         # If the order is cut on one side only, that is the cause; the other side is the usual way.
         stages = [side.stage for side in found.sides if not side.stage.is_plain]
-        stages = stages or [left.stage, right.stage]
+        # Likewise a cut says more than a rotation, which a lower level cures.
+        stages = [stage for stage in stages if stage.uniform] or stages or [left.stage, right.stage]
         cause = " ".join(dict.fromkeys(stage.cause for stage in stages))
         if right.padding:
             cause = "Masked tokens in front move the others into other steps and lanes of the sum."

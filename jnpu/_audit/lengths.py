@@ -20,7 +20,7 @@ def _lagging(use: Use) -> list[list[Label]]:
 def _disagreements(use: Use, sizes: range) -> Iterator[Disagreement | None]:
     lagging = _lagging(use)
     earlier: list[Side] = []
-    for size in sizes:
+    for size in use.sizes_to_plan(sizes, lagging, sizes[0]):
         sides = first_samples(use, size)
         yield from (compare(use, *pair) for pair in zip(earlier, sides))
         yield from (between_places(use, side) for side in sides)
@@ -32,11 +32,6 @@ def _disagreements(use: Use, sizes: range) -> Iterator[Disagreement | None]:
 
 def length(use: Use, sizes: range) -> Disagreement | None:
     """The first length at which a token is computed otherwise than in a shorter call."""
-    stages = use.constant_stages
-    if stages is not None:
-        zeros_are_harmless = all(stage.order.ignores_trailing_zeros for stage in stages)
-        if zeros_are_harmless or not use.summed:
-            return None
     return next(filter(None, _disagreements(use, sizes)), None)
 
 

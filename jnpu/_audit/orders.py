@@ -107,13 +107,22 @@ def _same(orders: tuple[Order, Order], live: int, terms: int) -> bool:
     return lower(left, min(live, terms)) == head(longer, live)
 
 
+def _may_race(use: Use, sizes: range) -> bool:
+    """More terms only add to a race, unless the op says otherwise."""
+    assert use.op is not None
+    largest = use.specs(sizes[-1])
+    if any(stage.races for stage in use.stages(largest)):
+        return True
+    return use.op.races_at_some_sizes(use.device, largest[:-1])
+
+
 def race(use: Use, sizes: range) -> Disagreement | None:
-    if use.op is None:
+    if use.op is None or not _may_race(use, sizes):
         return None
-    # More terms only add to a race, unless the op says otherwise.
-    everywhere = use.op.races_at_some_sizes(use.device, use.specs(sizes[-1])[:-1])
-    for size in sizes if everywhere else (use.sizes.small, sizes[-1]):
-        for side in first_samples(use, min(size, sizes[-1])):
+    # A race among few terms may not show, so the sizes of the traces come first.
+    traced = [size for size in use.sizes if size <= sizes[-1]]
+    for size in itertools.chain(traced, use.sizes_to_plan(sizes)):
+        for side in first_samples(use, size):
             if side.stage.races:
                 return Disagreement((side, side), (side.stage.order, side.stage.order))
     return None
@@ -139,9 +148,7 @@ def position(use: Use, sizes: range) -> Disagreement | None:
 
     Every place is the last at some size, so none is left out.
     """
-    if use.constant_stages is not None:
-        return None
-    sides = (side for size in sizes for side in first_samples(use, size))
+    sides = (side for size in use.sizes_to_plan(sizes) for side in first_samples(use, size))
     return next(filter(None, (between_places(use, side) for side in sides)), None)
 
 
@@ -156,7 +163,7 @@ def _keeps_its_tiles(use: Use, before: Stage, after: Stage) -> bool:
 
 
 def _switches(use: Use, sizes: range) -> Iterator[Disagreement]:
-    calls = (first_samples(use, size) for size in sizes)
+    calls = (first_samples(use, size) for size in use.sizes_to_plan(sizes))
     for earlier, later in itertools.pairwise(calls):
         for before, after in zip(earlier, later):
             if _keeps_its_tiles(use, before.stage, after.stage):
@@ -171,8 +178,6 @@ def batch(use: Use, sizes: range) -> Disagreement | None:
 
     Any other sample changes only if this one does, or if `position` finds something.
     """
-    if use.constant_stages is not None:
-        return None
     found = list(itertools.islice(_switches(use, sizes), _LISTED_SWITCHES))
     if not found:
         return None

@@ -47,7 +47,7 @@ class PairedValue:
     Attributes:
         growing: the axes whose sizes differ.
         constants: its two values, or nothing if those are not known.
-        division: if it is the result of an integer `//` or `%`, "div" or "rem", and that whole call.
+        division: for the result of an integer `//` or `%`: "div" or "rem", and that whole call.
     """
 
     small: Shape

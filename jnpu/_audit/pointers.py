@@ -7,6 +7,7 @@ they only pick a sample's own rows. Each rule gives the fact of a step's result,
 import math
 from collections.abc import Sequence
 
+from .constants import as_numpy
 from .paired import PairedStep, PairedValue
 from .tracks import Columns, Constant, Fact, Integers, Layout, Pointer, Positions, Track
 
@@ -114,3 +115,19 @@ def fact_of(step: PairedStep, name: str, tracks: Sequence[Track]) -> Fact | None
     if len(tracks) == 2 and all(map(is_integer, step.inputs)):
         return _arithmetic(name, result, *tracks)
     return None
+
+
+def wraps_negative_indices(select: PairedStep) -> bool:
+    """Recognises `where(i < 0, i + size, i)`, which indexing applies to every index."""
+    if len(select.inputs) != 3:
+        return False
+    test, index, wrapped = select.inputs
+    if not (test.maker and wrapped.maker) or (test.maker.name, wrapped.maker.name) != ("lt", "add"):
+        return False
+    zero, size = test.maker.inputs[1], wrapped.maker.inputs[1]
+    if not (zero.constants and size.constants) or as_numpy(zero.constants[0]).any():
+        return False
+    return all(
+        value is index or bool(value.constants and index.constants)
+        for value in (test.maker.inputs[0], wrapped.maker.inputs[0])
+    )

@@ -1,11 +1,11 @@
 """Where the samples lie after a reshape: each keeps its stride in the flat array."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
-from .paired import PairedValue, Sizes
-from .tracks import Coupled, Layout, Layouts
+from .paired import PairedStep, PairedValue, Sizes
+from .tracks import Constant, Coupled, Flattened, Layout, Layouts, Track
 
 
 def _ratio(before: PairedValue, old: slice, after: PairedValue, new: slice) -> Fraction:
@@ -65,3 +65,27 @@ def reshaped(
 
 def flat_value(value: PairedValue) -> PairedValue:
     return PairedValue((math.prod(value.small),), (math.prod(value.large),), value.dtype, (0,), ())
+
+
+def transposed(value: PairedValue, order: Sequence[int]) -> PairedValue:
+    small, large = (tuple(shape[axis] for axis in order) for shape in (value.small, value.large))
+    growing = tuple(sorted(order.index(axis) for axis in value.growing))
+    return PairedValue(small, large, value.dtype, growing, ())
+
+
+def elementwise_on_flattened(step: PairedStep, tracks: Sequence[Track]) -> Track | None:
+    """The result, if the samples cut across the axes of all operands in one way."""
+    facts = {track.fact for track in tracks if isinstance(track.fact, Flattened)}
+    if len(facts) != 1 or len(step.outputs) != 1:
+        return None
+    blame = 0
+    pending = 0
+    for track, value in zip(tracks, step.inputs):
+        if track.fact in facts and value.small == step.outputs[0].small:
+            pending |= track.pending
+        elif isinstance(track.fact, Constant) or set(value.small) <= {1}:
+            blame |= track.pending
+        else:
+            return None
+        blame |= track.blame
+    return Track({}, blame, facts.pop(), pending, max(track.masking for track in tracks))

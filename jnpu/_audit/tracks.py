@@ -24,6 +24,15 @@ class Coupling(enum.Enum):
     PLACE = enum.auto()
     ONE_KEY = enum.auto()
     SIZE = enum.auto()
+    LAST_TOKEN = enum.auto()
+
+
+class Masking(enum.IntEnum):
+    """What has gone into an array: nothing of these, the tokens' positions, or a mask."""
+
+    NONE = 0
+    POSITIONS = 1
+    MASKED = 2
 
 
 class Coupled(Exception):
@@ -137,20 +146,19 @@ class Track(NamedTuple):
         blame: a bit for each finding that can affect it.
         pending: bits that become blame unless a rule that understands its `fact` consumes it. A
             sample's number is harmless as long as it only picks that sample's own row.
-        maskable: whether a mask can have made the values of later tokens harmless.
     """
 
     layouts: Layouts = types.MappingProxyType({})
     blame: int = 0
     fact: Fact | None = None
     pending: int = 0
-    maskable: bool = False
+    masking: Masking = Masking.NONE
 
     def settled(self) -> Track:
         """For a use that understands no fact."""
         if self.fact is None and not self.pending:
             return self
-        return Track(self.layouts, self.blame | self.pending, maskable=self.maskable)
+        return Track(self.layouts, self.blame | self.pending, masking=self.masking)
 
     @property
     def final_blame(self) -> int:

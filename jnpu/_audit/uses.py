@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, NoReturn, Self
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 from .._axes import Action, Axes, Label
 from .._chips.device import Device
@@ -11,8 +11,11 @@ from .._dtypes import Spec
 from .._plan.plan import Stage
 from .._plan.promises import Claim
 from ..ops._op import Op
+from .intervals import Interval, Undecided, between
 from .paired import PairedStep, PairedValue, Shape, Sizes
 from .tracks import Layout, Layouts, Track
+
+_WORTH_SKIPPING = 16
 
 
 class Growing(NamedTuple):
@@ -43,25 +46,6 @@ def _size_text(sizes: Sizes, small: int, large: int, symbol: str) -> str:
     text = symbol if slope == 1 else f"{slope:.12g}*{symbol}"
     offset = sizes.at(0, small, large)
     return f"{text}{offset:+}" if offset else text
-
-
-class _Read(Exception):
-    """The planner looked at a size."""
-
-
-class _Unread:
-    """Stands for any size. Arithmetic on it is allowed, and a decision on it is not."""
-
-    def _same(self, *other: object) -> Self:
-        return self
-
-    def _read(self, *other: object) -> NoReturn:
-        raise _Read
-
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _same
-    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _same
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _read
-    __bool__ = __index__ = __hash__ = _read
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +131,7 @@ class Use:
         return dict(self.layouts).get(label, Layout(1, 1))
 
     def specs(self, size: int, fixed: Collection[Label] = (), least: int = 1) -> list[Spec]:
-        """The operands and then the output at `size`. The `fixed` axes stay as they are at `least`."""
+        """The operands and then the output at `size`. The `fixed` axes stay at `least`."""
         specs = []
         for array, labels in zip((*self.operands, self.output), self._labels):
             shape = list(array.small)
@@ -169,21 +153,35 @@ class Use:
     def claim(self, size: int) -> Claim | None:
         return self.op.claim(self.device, self.specs(size)[:-1]) if self.op else self.given_claim
 
-    @functools.cached_property
-    def constant_stages(self) -> tuple[Stage, ...] | None:
-        """The stages, if the planner picks them without looking at any size that grows.
-
-        That spares the audit from planning every size. Their `terms` may be unusable.
-        """
-        if self.op is None:
-            return ()
-        unread: Any = _Unread()
-        specs = [
-            Spec(tuple(a if a == b else unread for a, b in zip(small, large)), dtype)
-            for small, large, dtype in self.operands
-        ]
+    def _is_steady(self, sizes: range, fixed: Collection[Label], least: int) -> bool:
+        """Whether all outputs take one order at all these sizes, and added zeros leave it alone."""
+        ends = (self.specs(size, fixed, least) for size in (sizes[0], sizes[-1]))
+        specs = []
+        for first, last in zip(*ends):
+            shape: Any = tuple(map(between, first.shape, last.shape))
+            specs.append(Spec(shape, first.dtype))
         try:
-            stages = self.op.stages(self.device, specs)
-        except _Read:
-            return None
-        return stages if all(stage.uniform for stage in stages) else None
+            stages = self.stages(specs)
+        except Undecided:
+            return False
+        for stage in stages:
+            gains_terms = isinstance(stage.terms, Interval)
+            if not stage.uniform or (gains_terms and not stage.order.ignores_trailing_zeros):
+                return False
+        return True
+
+    def sizes_to_plan(
+        self, sizes: range, lagging: Sequence[Collection[Label]] = (), least: int = 1
+    ) -> Iterator[int]:
+        """`sizes`, without the inside of each stretch in which nothing changes.
+
+        Nor may anything change there while one of the `lagging` sets of axes stays at `least`.
+        """
+        if len(sizes) <= _WORTH_SKIPPING:
+            yield from sizes
+        elif all(self._is_steady(sizes, fixed, least) for fixed in ((), *lagging)):
+            yield from (sizes[0], sizes[-1])
+        else:
+            middle = len(sizes) // 2
+            yield from self.sizes_to_plan(sizes[:middle], lagging, least)
+            yield from self.sizes_to_plan(sizes[middle:], lagging, least)

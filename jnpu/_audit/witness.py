@@ -1,6 +1,7 @@
 """Runs a blamed op on inputs that are built to make a change of order visible."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -62,7 +63,7 @@ class Witness:
 def _cancelling(
     rng: np.random.Generator, spec: Spec, axis: int, seed: int, sign: int
 ) -> np.ndarray:
-    """Each value meets its twin times `sign` along `axis`, so only the sum's rounding errors remain.
+    """Each value meets its twin times `sign` along `axis`, so only rounding errors remain.
 
     Arrays with one `seed` have their twins in the same places.
     """
@@ -72,6 +73,8 @@ def _cancelling(
     if length % 2 and length > 1:
         # The term without a twin is far smaller than the others, so that it hides nothing.
         half[..., -1] *= 2.0**-12
+    if seed % 4 == 3:
+        sign = 1  # Where a sum is nearly exact, cancelling hides what little it rounds.
     places = np.random.default_rng(seed).permutation(length)
     values = np.concatenate([half, sign * half], -1)[..., places]
     return np.moveaxis(values, -1, axis).astype(spec.dtype)
@@ -189,19 +192,19 @@ def witness(use: Use, found: Disagreement) -> Witness:
     left, right = found.sides
     call = f"{use.name} of {', '.join(map(str, right.specs[:-1]))}"
     description = f"{call}, {_what_differs(left, right)}"
-    run = trial.run
     elements = max(math.prod(spec.shape) for spec in right.specs)
     products = math.prod(right.specs[-1].shape) * right.stage.terms if trial.op.multiplies else 0
-    if elements > _MOST_ELEMENTS or products > _MOST_PRODUCTS:
-        if not (trial.op.linear and trial.op.multiplies):
-            raise LimitError(f"A witness for {call} is past the size limit. Audit smaller shapes.")
-        description = (
-            f"{call} is too large to run, so {_SAMPLE_SUMS} sums were added in both orders"
-        )
-        run = trial.run_orders
-    for seed in range(_ATTEMPTS):
+    too_large = elements > _MOST_ELEMENTS or products > _MOST_PRODUCTS
+    ways = [] if too_large else [(description, trial.run)]
+    if trial.op.linear and trial.op.multiplies:
+        reason = "is too large to run" if too_large else "rounds the change away on these inputs"
+        stand_in = f"{call} {reason}, so {_SAMPLE_SUMS} sums were added in both orders"
+        ways.append((stand_in, trial.run_orders))
+    if not ways:
+        raise LimitError(f"A witness for {call} is past the size limit. Audit smaller shapes.")
+    for (description, run), seed in itertools.product(ways, range(_ATTEMPTS)):
         first, second = run(seed)
-        comparison = compare(first, second)
-        if not comparison.equal:
+        found_witness = Witness(description, first, second, compare(first, second))
+        if found_witness.differs:
             break
-    return Witness(description, first, second, comparison)
+    return found_witness

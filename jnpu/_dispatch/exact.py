@@ -31,7 +31,8 @@ EXACT = frozenset({
     "reduce_max", "reduce_min", "reduce_and", "reduce_or", "reduce_xor", "reduce_window_max",
     "reduce_window_min", "select_and_gather_add", "all_gather", "all_gather_invariant",
     "all_to_all", "ppermute", "pmax", "pmin", "axis_index", "random_bits", "random_split",
-    "debug_callback", "debug_print", "dim_as_value", "platform_index",
+    "debug_callback", "debug_print", "dim_as_value", "platform_index", "new_ref", "get", "swap",
+    "freeze", "free_ref",
 })
 # fmt: on
 _ROUNDS_IF_COMPLEX = ("abs", "sign")
