@@ -47,7 +47,7 @@ from ._sweep import Sweep as Sweep
 from ._sweep import sweep as sweep
 from ._torch import from_torch as from_torch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> object:

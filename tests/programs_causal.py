@@ -14,9 +14,10 @@ from programs import ROW_OPS, along, linear, pooled, shifted
 import jnpu
 
 WIDTHS = (6, 40)
-LENGTHS = (1, 2, 5, 17)
 MAX_LENGTH = 36
 SPARE_SLOTS = 12
+CALLS = ((1, 13), (2, 14), (1, 48), (17, 29), (17, 48))
+"""Numbers of tokens and of slots."""
 
 
 class State(NamedTuple):
@@ -145,9 +146,10 @@ class CausalCase(NamedTuple):
             return bits(y), caches
 
         x = normal(0, MAX_LENGTH, self.width)
-        whole, _ = run(x, self._empty(MAX_LENGTH + SPARE_SLOTS))
-        for length in LENGTHS:
-            part, caches = run(x[:length], self._empty(length + SPARE_SLOTS))
+        most_slots = MAX_LENGTH + SPARE_SLOTS
+        whole, _ = run(x, self._empty(most_slots))
+        for length, slots in CALLS:
+            part, caches = run(x[:length], self._empty(slots))
             if not np.array_equal(part, whole[:length]):
                 return True
         if set(self.layers) <= {*CACHED, *TOKENWISE}:
