@@ -16,8 +16,9 @@ import jnpu
 WIDTHS = (6, 40)
 MAX_LENGTH = 36
 SPARE_SLOTS = 12
-CALLS = ((1, 13), (2, 14), (1, 48), (17, 29), (17, 48))
+CALLS = ((1, 13), (3, 15), (8, 20), (17, 48), (32, 44))
 """Numbers of tokens and of slots."""
+DECODED = range(20, MAX_LENGTH, 2)
 
 
 class State(NamedTuple):
@@ -72,7 +73,7 @@ CACHED = {
 }
 TOKENWISE = {name: ROW_OPS[name] for name in ("sine", "linear", "centre", "softmax", "lookup")}
 
-# These look back without a cache, so a model that has one cannot decode.
+# These look back without a cache, so their models cannot decode.
 CAUSAL = {
     "prefix sum": lambda x: x.cumsum(0) / 4,
     "previous token": functools.partial(shifted, 0),
@@ -107,8 +108,9 @@ class CausalCase(NamedTuple):
     @classmethod
     def drawn(cls, seed):
         rng = random.Random(seed)
-        pools = [CACHED, TOKENWISE, CAUSAL, [*ACAUSAL, "unmasked attention"]]
-        chosen = rng.choices(pools, [4, 4, 2, 1], k=rng.randint(1, 3))
+        looking_back = CACHED if rng.random() < 0.75 else CAUSAL
+        pools = [looking_back, TOKENWISE, [*ACAUSAL, "unmasked attention"]]
+        chosen = rng.choices(pools, [5, 4, 1], k=rng.randint(1, 3))
         layers = tuple(rng.choice(list(pool)) for pool in chosen)
         return cls(layers, rng.choice(WIDTHS), rng.choice([1, 2, 3, 3]))
 
@@ -147,12 +149,13 @@ class CausalCase(NamedTuple):
 
         x = normal(0, MAX_LENGTH, self.width)
         most_slots = MAX_LENGTH + SPARE_SLOTS
-        whole, _ = run(x, self._empty(most_slots))
+        whole, filled = run(x, self._empty(most_slots))
         for length, slots in CALLS:
-            part, caches = run(x[:length], self._empty(slots))
+            part, _ = run(x[:length], self._empty(slots))
             if not np.array_equal(part, whole[:length]):
                 return True
-        if set(self.layers) <= {*CACHED, *TOKENWISE}:
-            decoded, _ = run(x[length : length + 1], caches, length)
-            return not np.array_equal(decoded[0], whole[length])
+        for place in DECODED if set(self.layers) <= {*CACHED, *TOKENWISE} else ():
+            decoded, _ = run(x[place : place + 1], filled, place)
+            if not np.array_equal(decoded[0], whole[place]):
+                return True
         return False
