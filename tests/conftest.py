@@ -1,9 +1,16 @@
 """Runs strict: a stray promotion in an emulator is a wrong answer."""
 
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Workers and subprocesses share one GPU, if there is one.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+# Plain JAX is a yardstick in some tests, and on a GPU it would multiply in TF32.
+jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -1,9 +1,10 @@
 """Slow, plain NumPy statements of each order. They share no code with jnpu's executor."""
 
+import math
+
 import jax
 import numpy as np
-
-from jnpu._numerics.philox import arrival_order
+import orders
 
 F32, F64 = np.float32, np.float64
 TINY = 2.0**-126
@@ -56,9 +57,21 @@ def fold(items, dtype=F32):
     return items[0]
 
 
+def philox(key, counter):
+    """Philox4x32-10 on Python integers."""
+    (k0, k1), (c0, c1, c2, c3) = key, counter
+    for _ in range(10):
+        high0, low0 = divmod(0xD2511F53 * c0, 2**32)
+        high1, low1 = divmod(0xCD9E8D57 * c2, 2**32)
+        c0, c1, c2, c3 = high1 ^ c1 ^ k0, low1, high0 ^ c3 ^ k1, low0
+        k0, k1 = (k0 + 0x9E3779B9) % 2**32, (k1 + 0xBB67AE85) % 2**32
+    return c0, c1, c2, c3
+
+
 def arrival(key, count):
-    with jax.enable_x64(True):
-        return np.asarray(jax.jit(arrival_order, static_argnums=1)(jax.random.key_data(key), count))
+    """Item `i` arrives at the time that is the first word of the key's block `i`."""
+    words = np.asarray(jax.random.key_data(key)).tolist()
+    return sorted(range(count), key=lambda item: philox(words, (item, 0, 0, 0))[0])
 
 
 @quiet
@@ -70,15 +83,27 @@ def stepped(terms, step, total):
     return total
 
 
+def cuts(count, order):
+    """For each slice, the ranges of its pieces."""
+    slices, begin = [], 0
+    while begin < count:
+        extra = order.inner_span if len(slices) < order.longer else 0
+        end = min(count, begin + (order.span or count) + extra)
+        edges = list(range(begin, end, order.inner_span or count))
+        if order.join and len(edges) > 1 and end - edges[-1] < order.inner_span:
+            edges.pop()
+        slices.append(list(zip(edges, [*edges[1:], end])))
+        begin = end
+    return slices
+
+
 def in_order(terms, order, key=None, dtype=F32, initial=None):
-    """Adds a list of arrays. `initial` starts the first chain; it marks the terms as cube products."""
+    """Adds a list of arrays. `initial` marks them as cube products, and starts the first chain."""
     partials = []
-    span = order.span or len(terms)
-    for begin in range(0, len(terms), span):
-        piece, inner_partials = terms[begin : begin + span], []
-        inner = order.inner_span or len(piece)
-        for inner_begin in range(0, len(piece), inner):
-            part = piece[inner_begin : inner_begin + inner]
+    for pieces in cuts(len(terms), order):
+        inner_partials = []
+        for begin, end in pieces:
+            part = terms[begin:end]
             if order.start:
                 part = part + [np.zeros_like(part[0])] * (
                     -len(part) % (order.step if initial is None else min(16, 4 * order.step))
@@ -86,7 +111,7 @@ def in_order(terms, order, key=None, dtype=F32, initial=None):
                 part = part[order.start % len(part) :] + part[: order.start % len(part)]
             lanes = [part[lane :: order.lanes] for lane in range(min(order.lanes, len(part)))]
             if initial is not None or order.step > 1:
-                first = initial if initial is not None and begin == inner_begin == 0 else F32(0)
+                first = initial if initial is not None and begin == 0 else F32(0)
                 sums = [stepped(lane, order.step, first) for lane in lanes]
             else:
                 sums = [(fold if order.tree == "fold" else chain)(lane, dtype) for lane in lanes]
@@ -111,37 +136,38 @@ def hf32(x, mantissa_bits, ties):
 
 
 @quiet
-def products(a, b, order, initial=F32(0)):  # noqa: B008
+def products(a, b, order, initial=F32(0), key=None):  # noqa: B008
     a, b = a.astype(F64), b.astype(F64)
     terms = [a[..., :, k, None] * b[..., None, k, :] for k in range(a.shape[-1])]
-    return in_order(terms, order, initial=initial) if terms else (a @ b).astype(F32) + initial
+    return in_order(terms, order, key, initial=initial) if terms else (a @ b).astype(F32) + initial
 
 
-def matmul(a, b, plan, bias=None):
-    device = plan.device
+def through_float16(x, saturate=False):
+    return store(x, np.float16, saturate).astype(F32)
+
+
+def matmul(a, b, device, bias=None, out_dtype=None, layout="plain", key=None):
+    """`a[..., M, K] @ b[..., K, N]`, which the chip finds stored as `layout` says."""
+    cube, dtype, form = device.soc.cube, out_dtype or a.dtype, a.dtype.name
     a, b = flush(a.astype(F32)), flush(b.astype(F32))
-    if plan.inputs[0].dtype == F32 and device.hf32:
-        a, b = (hf32(x, device.soc.cube.hf32_bits, device.soc.cube.hf32_ties) for x in (a, b))
-    elif plan.inputs[0].dtype == F32 and "float32" not in device.soc.aicore.matmul:
-        a, b = (store(x, np.float16, device.saturates).astype(F32) for x in (a, b))
-    stage, shape = plan.stages[0], plan.output.shape
+    if form == "float32" and device.hf32:
+        form = "hf32"
+        a, b = (hf32(x, cube.hf32_bits, cube.hf32_ties) for x in (a, b))
+    elif form == "float32" and "float32" not in device.soc.aicore.matmul:
+        form = "float16"
+        a, b = (through_float16(x, device.saturates) for x in (a, b))
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    one_tall_matrix = math.prod(b.shape[:-2]) == 1
+    sizes = (1, math.prod(batch) * m, k, n) if one_tall_matrix else (math.prod(batch), m, k, n)
+    by_tile = orders.matmul(device, form, sizes, layout, bias is not None)
+    tiles = orders.tile_numbers(sizes, device.soc.matmul.tile).reshape(*batch, m, n)
     initial = F32(0) if bias is None else flush(bias.astype(F32))
-    each = [products(a, b, order, initial) for order in dict.fromkeys(stage.orders)]
-    if len(each) > 1:
-        tiles, number = np.zeros(stage.grid, int), 0
-        for matrix in range(stage.grid[0]):
-            for row in range(0, stage.grid[1], stage.tile[0]):
-                for column in range(0, stage.grid[2], stage.tile[1]):
-                    tiles[matrix, row : row + stage.tile[0], column : column + stage.tile[1]] = (
-                        number
-                    )
-                    number += 1
-        choice = tiles >= number - stage.tail if stage.tail else tiles % len(stage.orders)
-        distinct = np.array(
-            [list(dict.fromkeys(stage.orders)).index(order) for order in stage.orders]
-        )
-        each = [np.choose(distinct[choice * 1].reshape(shape), each)]
-    return store(each[0], plan.output.dtype, device.saturates)
+    result = np.zeros(tiles.shape, F32)
+    for order in set(by_tile):
+        takes_it = np.array([other == order for other in by_tile])[tiles]
+        result = np.where(takes_it, products(a, b, order, initial, key), result)
+    return store(result, dtype, device.saturates)
 
 
 def scatter(x, index, updates, sequence, saturate=False):

@@ -1,11 +1,13 @@
 import dataclasses
 import pickle
+from pathlib import Path
 
 import jax
 import pytest
+from helpers import BF16, spec
 
 import jnpu
-from jnpu import Device, get_soc, load_soc
+from jnpu import Device, Order, get_soc, load_soc, ops
 
 
 @pytest.mark.parametrize(
@@ -33,6 +35,44 @@ def test_names_that_people_type(typed, name, cores):
 def test_every_variant_loads_under_its_own_name():
     assert len(jnpu.list_socs()) == 12
     assert all(get_soc(name).name == name for name in jnpu.list_socs(variants=True))
+
+
+VARIANTS = [
+    ("Ascend310B", "1 2 3 4", 1, 1),
+    ("Ascend310P", "1", 10, 10 + 8),
+    ("Ascend310P", "3 5 7", 8, 8 + 7),
+    ("Ascend910", "A ProA PremiumA", 32, 32),
+    ("Ascend910", "B ProB", 30, 30),
+    ("Ascend910B", "1 2 2C", 24, 48),
+    ("Ascend910B", "3 4 4-1", 20, 40),
+    ("Ascend910_", "9391 9392 9381 9382", 24, 48),
+    ("Ascend910_", "9372 9362 9363", 20, 40),
+    ("Ascend950PR_", "9599", 36, 72),
+    ("Ascend950DT_", "9591 9592 9595 9596 95A1 95A2", 36, 72),
+    ("Ascend950PR_", "9589 958b", 32, 64),
+    ("Ascend950DT_", "9581 9581x 9582 9582x 9583 9584 9585 9586 9587 9588", 32, 64),
+    ("Ascend950PR_", "9579 957b 957bx 957c 957d", 28, 56),
+    ("Ascend950DT_", "9571 9572 9573 9574 9575 9576 9577 9578", 28, 56),
+    ("Ascend950DT_", "950x 950y", 8, 16),
+    ("Ascend950PR_", "950z", 4, 8),
+    ("Ascend350_", "355e", 16, 32),
+    ("Ascend350_", "354f", 14, 28),
+    ("Ascend960DT_", "966B7", 54, 54),
+    ("Ascend", "035 035A 035B", 1, 1),
+]
+
+
+def test_every_published_variant_has_its_cores():
+    published = {
+        prefix + ending: (cube, vector)
+        for prefix, endings, cube, vector in VARIANTS
+        for ending in endings.split()
+    }
+    socs = map(get_soc, jnpu.list_socs(variants=True))
+    known = [soc for soc in socs if soc.basis("cube_cores") == "documented"]
+    assert {soc.name: (soc.cube_cores, soc.vector_cores) for soc in known} == published
+    assert sum(soc.family == "ascend950" for soc in known) == 35
+    assert [get_soc(name).buffer_kib for name in ("035", "035A", "035B")] == [32, 128, 256]
 
 
 def test_an_unknown_chip_suggests_the_nearest():
@@ -123,7 +163,7 @@ def test_every_cell_of_the_options_table(flag, level):
 
 
 def test_a_misspelt_option_is_not_taken_as_off():
-    assert Device.from_options("950", {"ge.exec.precision_mode": "x"}).level == 0
+    assert Device.from_options("950", {"ge.exec.enableDump": "1"}).level == 0
     with pytest.raises(jnpu.ArgumentError, match="Did you mean"):
         Device.from_options("950", {"ge.deterministic_level": "2"})
 
@@ -170,6 +210,59 @@ def test_a_file_alone_adds_a_chip(tmp_path, saved):
     )
 
 
+FORMAT_1 = Path(__file__).parent / "data" / "chips_format_1"
+
+
+def matmul_order(soc, m, k, n):
+    a, b = spec(m, k, dtype=BF16), spec(k, n, dtype=BF16)
+    return jnpu.plan(ops.matmul, a, b, device=Device(soc, 1)).order_at(-1, -1)
+
+
+def test_a_whole_file_of_format_1_keeps_its_own_rules():
+    soc = load_soc(FORMAT_1 / "ascend910b.toml", "Ascend910B3")
+    assert (soc.name, soc.cube_cores, soc.races[0]) == ("Ascend910B3", 20, "index_add")
+    assert "index_put" not in soc.races
+    assert soc.promises.matmul.run == "open"
+    for sizes in ((256, 512, 256), (512, 28672, 8192)):
+        assert matmul_order(soc, *sizes) != matmul_order("Ascend910B3", *sizes)
+    assert matmul_order(soc, 256, 512, 256) == Order(step=16)
+    assert matmul_order(soc, 256, 4096, 256) == Order(start=256, step=16)
+
+
+def test_the_fields_that_format_1_spelt_otherwise():
+    soc = load_soc(FORMAT_1 / "ascend950.toml")
+    assert set(soc.races) == {"index_add", "index_put", "scatter_add"}
+    assert (soc.promises.sum.batch, soc.promises.layer_norm.batch) == (3, "open")
+    assert matmul_order(soc, 1, 4608, 1024) == Order(512, step=16)
+
+
+def test_a_file_of_format_1_that_extends_a_chip_takes_its_present_rules(tmp_path):
+    (path := tmp_path / "chip.toml").write_text('format = 1\nextends = "ascend910b"')
+    assert matmul_order(load_soc(path), 256, 512, 256) == Order(start=256, step=16)
+
+
+def test_a_file_of_format_2_sets_the_new_fields(tmp_path):
+    (path := tmp_path / "chip.toml").write_text(
+        """format = 2
+        extends = "Ascend910B3"
+        races = ["scatter_add"]
+        [matmul]
+        atomic_splits = [{ cores = 20, k = 64, n = 8, rows = [[2, 3]], span = 16 }]
+        [promises]
+        sum = { run = 0, batch = "never", floor = 8 }
+        """
+    )
+    soc = load_soc(path)
+    assert soc.races == ("scatter_add",)
+    assert dataclasses.astuple(soc.promises.sum)[:4] == (0, "open", "never", 8)
+    assert soc.promises.matmul == get_soc("910b").promises.matmul
+    plans = [
+        jnpu.plan(ops.matmul, spec(rows, 64), spec(8, 64), transpose_b=True, device=Device(soc))
+        for rows in (1, 2, 3, 4)
+    ]
+    assert [plan.races for plan in plans] == [False, True, True, False]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -183,7 +276,11 @@ def test_a_file_alone_adds_a_chip(tmp_path, saved):
         ("[matmul]\nrotate_chunk = 10", "'matmul.rotate_chunk' must be a multiple"),
         ("[aicore]\nadd = ['flaot32']", "'aicore.add': 'flaot32' is not a dtype"),
         ("assumed = ['cube.stp']", "'assumed' lists 'cube.stp'"),
-        ("format = 2", "reads format 1"),
+        ("format = 3", "reads formats 1 and 2"),
+        ("format = 2\nlevel3_documented = []", "unknown field 'level3_documented'"),
+        ("level3_documented = ['fft']", "'level3_documented' must list some of"),
+        ("[promises]\nsum = { run = 4 }", "'promises.sum.run' must be one of"),
+        ("[matmul]\natomic_splits = [{ k = 1 }]", "'matmul.atomic_splits.cores' is missing"),
         ("cube_cores 3", "line 2"),
     ],
 )

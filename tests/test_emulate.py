@@ -1,10 +1,13 @@
+import gc
 import logging
+import weakref
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import reference
 from helpers import BF16, F32, assert_same_bits, changed, line_of, normal
 from jax import lax
 from jax.extend.core import Primitive
@@ -101,12 +104,25 @@ LABELS, LOGITS = TOKENS[:6], normal(0, 6, 8)
         (jax.grad(lambda x, y: x[y].sum()), "embedding_backward"),
         (lambda x, y: jax.ops.segment_sum(x, y, 8), "index_add"),
         (lambda x, y: x.at[jnp.arange(6) + 3].add(x, mode="clip"), "index_add"),
-        (lambda x, y: x.at[y % 6, y].add(1.0), "scatter_add"),
-        (lambda x, y: x[0].at[y].add(1.0), "scatter_add"),
+        (lambda x, y: x.at[y % 6, y].add(1.0), "index_put"),
+        (lambda x, y: x[0].at[y].add(1.0), "index_put"),
     ],
 )
 def test_scatter_add_is_classified(fn, kind):
     assert scatter_kinds(fn, LOGITS, LABELS) == [(kind, kind != "unique_scatter")]
+
+
+@pytest.mark.parametrize("chip", ["ascend910b", "ascend910_93", "ascend950"])
+def test_a_scatter_of_single_elements_races_on_every_chip(chip):
+    def fn(x, updates):
+        return x.at[TOKENS].add(updates)
+
+    args = normal(0, 8), normal(1, 512)
+    assert [runs_differ(fn, Device(chip, level), *args) for level in (0, 1)] == [True, False]
+    expected = reference.scatter(args[0], TOKENS, args[1], range(512))
+    assert_same_bits(emulate(fn, Device(chip, 1))(*args), expected)
+    with pytest.raises(jnpu.MissingKeyError, match="index_put"):
+        emulate(fn, Device(chip))(*args)
 
 
 def test_the_last_duplicate_wins():
@@ -174,6 +190,7 @@ def awkward_loss(params, tokens):
     return -jax.nn.log_softmax(x @ params["table"].T)[jnp.arange(len(tokens)), tokens].mean()
 
 
+@pytest.mark.slow
 def test_grad_commutes_with_emulate():
     params, device = {"table": normal(0, 8, 40), "layers": normal(1, 2, 40, 40) / 6}, Device("toy")
     inside = emulate(jax.value_and_grad(awkward_loss), device, key=5)(params, TOKENS[:50])
@@ -191,6 +208,16 @@ def test_grad_commutes_with_emulate():
         )
         > 0
     )
+
+
+def test_grad_commutes_with_emulate_on_a_small_model():
+    def loss(table, w):
+        return jnp.tanh(table[TOKENS[:50]] @ w).sum()
+
+    args, device = (normal(0, 8, 40), normal(1, 40, 3) / 6), Device("toy")
+    inside = emulate(jax.grad(loss), device, key=5)(*args)
+    assert_same_bits(jax.grad(emulate(loss, device, key=5))(*args), inside)
+    assert changed(emulate(jax.grad(loss), device, key=6)(*args), inside) > 0
 
 
 def test_gradients_reach_closed_over_values_and_second_order():
@@ -306,7 +333,52 @@ def test_users_add_rules():
     assert_same_bits(result, (ops.sum(x * 2, -1, device=TOY), emulate(jnp.tanh, TOY)(x) * 2))
 
 
-MESH = jax.make_mesh((2,), ("ranks",), axis_types=(jax.sharding.AxisType.Auto,))
+def test_a_rule_for_no_primitive_is_an_error():
+    def run(name):
+        return emulate(jax.nn.sigmoid, TOY, rules={name: lambda device, x, **_: x})(F32.type(3))
+
+    assert run("logistic") == 3
+    with pytest.raises(jnpu.ArgumentError, match="sigmoid"):
+        run("sigmoid")
+
+
+def test_a_dropped_function_frees_its_weights():
+    def layer(value):
+        w = jnp.full((8, 8), value)
+        emulated = emulate(lambda x: x @ w, TOY)
+        emulated(jnp.ones((1, 8)))
+        return emulated, weakref.ref(w)
+
+    kept, held = layer(0.0)
+    dropped = [layer(float(value))[1] for value in range(1, 4)]
+    jax.clear_caches()
+    gc.collect()
+    assert [ref() is None for ref in (held, *dropped)] == [False, True, True, True]
+    assert not kept(jnp.ones((1, 8))).any()
+
+
+def normalised(x, w):
+    h = x @ w
+    scale = lax.rsqrt(jnp.square(h.astype(F32)).mean(-1, keepdims=True))
+    return h.astype(F32) * scale
+
+
+@pytest.mark.parametrize(
+    ("switch", "message", "marker"),
+    [(jax.debug_nans, r"\(nan\).* mul", "return"), (jax.debug_infs, r"\(inf\).* matmul", "x @ w")],
+)
+def test_jaxs_debug_switches_name_the_op_that_overflows(switch, message, marker):
+    x, w = normal(0, 4, 64, dtype="float16"), normal(1, 64, 64, dtype="float16") * 20
+    emulated, line = emulate(normalised, Device("ascend910b")), line_of(normalised, marker)
+    assert np.isnan(emulated(x * 300, w)).any()
+    with switch(True):
+        assert np.isfinite(emulated(x, w)).all()
+        with pytest.raises(FloatingPointError, match=f"{message}(?s:.*)test_emulate.py:{line}"):
+            emulated(x * 300, w)
+
+
+# A machine may have one GPU, but conftest.py asks for two CPU devices.
+MESH = jax.make_mesh((2,), ("ranks",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
 
 
 def test_psum_over_a_mapped_axis_is_an_all_reduce():

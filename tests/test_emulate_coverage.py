@@ -74,7 +74,8 @@ GROUPS = {
     ],
     "reductions": lambda x: named(
         jnp,
-        "sum mean prod var std max argmin ptp median cumsum cumprod nansum nanmean average count_nonzero trace",
+        "sum mean prod var std max argmin ptp median cumsum cumprod nansum nanmean average "
+        "count_nonzero trace",
         x,
     ),
     "along an axis": lambda x: named(

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orders
 import pytest
 import reference
 from helpers import F32, FLOATS, assert_same_bits, changed, normal, spec, spiced
@@ -39,15 +40,28 @@ def test_softmax_equals_the_reference(device, dtype, terms, axis, log, special):
     wide = reference.flush(x.astype(F32))
     shifted = rounded(np.subtract, wide, wide.max(axis, keepdims=True))
     weights = elementary(jnp.exp, shifted)
-    total = np.expand_dims(
-        reference.total(weights, axis, jnpu.plan(op, x, axis, device=device).order), axis
-    )
+    total = np.expand_dims(reference.total(weights, axis, orders.softmax(device, terms, 5)), axis)
     expected = (
         rounded(np.subtract, shifted, elementary(jnp.log, total))
         if log
         else rounded(np.divide, weights, total)
     )
     assert_same_bits(op(x, axis, device=device), reference.store(expected, dtype))
+
+
+@pytest.mark.parametrize(
+    ("rows", "terms", "order"),
+    [(9, 16, Order(tree="fold")), (240, 16, Order(lanes=64)), (9, 700, Order(lanes=512))],
+)
+def test_softmax_adds_in_its_own_order(rows, terms, order):
+    x = normal(0, rows, terms)
+    weights = elementary(jnp.exp, rounded(np.subtract, x, x.max(1, keepdims=True)))
+
+    def expected(order):
+        return rounded(np.divide, weights, reference.total(weights, 1, order)[:, None])
+
+    assert_same_bits(ops.softmax(x, device=Device("ascend910b")), expected(order))
+    assert changed(expected(order), expected(Order())) > 0
 
 
 @pytest.mark.parametrize(("chip", "switch"), [("ascend910b", 240), ("ascend950", 360)])
@@ -70,7 +84,7 @@ def test_norms_equal_the_reference(device, dtype, terms, layer, special):
         spiced(2, terms, dtype),
     )
     op, parameters = (ops.layer_norm, (gamma, beta)) if layer else (ops.rms_norm, (gamma,))
-    order = jnpu.plan(op, x, *parameters, device=device).order
+    order = orders.norm(device, terms)
 
     def mean(values):
         return rounded(np.multiply, reference.total(values, -1, order)[..., None], 1 / terms)
@@ -94,28 +108,28 @@ def test_where_the_rms_norm_changes_its_tree():
     assert trees == ["chain", "fold", "fold", "fold"]
 
 
-def attention_reference(q, k, v, visible, plan):
-    (keys, head, *_), vector, dtype = plan.stages, plan.device.soc.vector, q.dtype
-    k, v = (np.repeat(x.astype(F32), q.shape[0] // k.shape[0], 0) for x in (k, v))
+def attention_reference(q, k, v, visible, device):
+    vector, dtype, keys, group = device.soc.vector, q.dtype, k.shape[1], len(q) // len(k)
+    span, step = orders.attention(device, len(k), group, q.shape[1], keys)
+    head = Order(step=orders.cube_step(device.soc, dtype.name))
+    k, v = (np.repeat(x.astype(F32), group, 0) for x in (k, v))
     scores = rounded(
-        np.multiply, reference.products(q.astype(F32), k.mT, head.order), q.shape[-1] ** -0.5
+        np.multiply, reference.products(q.astype(F32), k.mT, head), q.shape[-1] ** -0.5
     )
     scores, partials = np.where(visible, scores, -np.inf), []
 
     def decay(old, new):
         return elementary(jnp.exp, rounded(np.subtract, old, np.where(new == -np.inf, 0, new)))
 
-    for begin in range(0, keys.terms, keys.order.span):
+    for begin in range(0, keys, span):
         top, weight, value = np.full((*q.shape[:2], 1), -np.inf, F32), 0, 0
-        for start in range(begin, min(begin + keys.order.span, keys.terms), vector.attention_block):
-            block = slice(start, start + vector.attention_block)
+        for start in range(begin, min(begin + span, keys), step):
+            block = slice(start, min(start + step, begin + span))
             new = np.maximum(top, scores[..., block].max(-1, keepdims=True))
             p, old = decay(scores[..., block], new), decay(top, new)
             row_sum = reference.total(p, -1, Order(lanes=vector.lanes, tree="fold"))[..., None]
             weight = reference.add(rounded(np.multiply, weight, old), row_sum)
-            product = reference.products(
-                reference.store(p, dtype).astype(F32), v[:, block], head.order
-            )
+            product = reference.products(reference.store(p, dtype).astype(F32), v[:, block], head)
             top, value = new, reference.add(rounded(np.multiply, value, old), product)
         partials.append((top, weight, value))
     top = np.max([partial[0] for partial in partials], 0)
@@ -147,11 +161,27 @@ def test_attention_equals_the_reference(device, dtype, heads, tokens, causal, ma
     visible = (np.tri(*tokens, tokens[1] - tokens[0], bool) if causal else True) & (
         mask if masked else True
     )
-    plan = jnpu.plan(ops.attention, q, k, v, device=device)
     assert_same_bits(
         ops.attention(q, k, v, device=device, mask=mask, causal=causal),
-        attention_reference(q, k, v, visible, plan),
+        attention_reference(q, k, v, visible, device),
     )
+
+
+@pytest.mark.parametrize(
+    ("heads", "queries", "keys"),
+    [
+        ((2, 1), 2, 1100),  # Prefill, in two blocks.
+        ((1, 1), 1, 1601),  # Decoding, in three unequal spans.
+        ((80, 8), 1, 12301),  # Spans that end within their second block.
+    ],
+)
+def test_the_910bs_attention_blocks_equal_the_reference(heads, queries, keys):
+    q = normal(0, heads[0], queries, 4)
+    k, v = normal(1, heads[1], keys, 4), normal(2, heads[1], keys, 2)
+    device = Device("ascend910b", 2)
+    result = ops.attention(q, k, v, device=device)
+    assert_same_bits(result, attention_reference(q, k, v, True, device))
+    assert changed(result, ops.attention(q, k, v, device=device.at_level(3))) > 0
 
 
 def test_a_float_mask_of_minus_infinity_equals_a_boolean_one():
@@ -184,7 +214,7 @@ def test_prefill_chunks_and_decode(level):
 
     def attend(begin, end):
         return ops.attention(
-            q[:, begin:end], k[:, :end], v[:, :end], device=Device("ascend910b", level), causal=True
+            q[:, begin:end], k[:, :end], v[:, :end], device=Device("ascend950", level), causal=True
         )
 
     prefill = attend(0, 400)
@@ -226,8 +256,9 @@ def test_conv2d_equals_the_reference(device, dtype, stride, dilation, padding, g
         "groups": groups,
         "bias": bias if biased else None,
     }
-    order, cube = jnpu.plan(ops.conv2d, x, w, device=device, **options).order, device.soc.cube
+    cube = device.soc.cube
     lowered = dtype == F32 and not cube.float32_conv
+    order = Order(step=orders.cube_step(device.soc, "hf32" if lowered else dtype.name))
     a, b = (
         reference.hf32(y, cube.hf32_bits, cube.hf32_ties) if lowered else y.astype(F32)
         for y in (x, w)

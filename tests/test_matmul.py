@@ -24,6 +24,7 @@ SMALL_950 = dataclasses.replace(
         stream_min_k=64,
         stream_k_per_core=1,
         stream_float32_tile=(4, 8),
+        stream_k_align=8,
         float32_span=20,
     ),
 )
@@ -72,11 +73,28 @@ def test_equals_the_reference(device, dtype, batches, sizes, flags):
         "out_dtype": F32 if wide else None,
     }
     stored = b.mT if transposed else b
-    plan = jnpu.plan(ops.matmul, a, stored, device=device, **options)
+    layout = "linear" if transposed else "plain"
     assert_same_bits(
         ops.matmul(a, stored, device=device, **options),
-        reference.matmul(a, b, plan, options["bias"]),
+        reference.matmul(a, b, device, options["bias"], options["out_dtype"], layout),
     )
+
+
+@pytest.mark.parametrize(("rows", "transposed"), [(1, False), (1, True), (40, False)])
+def test_the_grouping_inside_a_step(rows, transposed):
+    # Beside 2**60, float64 loses a small term. So what survives shows how a step is grouped.
+    rng = np.random.default_rng(0)
+    columns = rng.integers(1, 100, (500, 16)).astype(F32)
+    columns[:, :2] = 2.0**60, -(2.0**60)
+    b = np.vstack([np.full((16, 500), 8), rng.permuted(columns, axis=1).T]).astype(BF16)
+    a, device = np.ones((rows, 32), BF16), Device("ascend910b")
+    expected = reference.matmul(a, b, device, out_dtype=F32)
+    stored = b.T if transposed else b
+    assert_same_bits(
+        ops.matmul(a, stored, device=device, out_dtype=F32, transpose_b=transposed), expected
+    )
+    assert_same_bits(ops.sum(b.astype(F32), 0, device=device, order=Order(step=16)), expected[0])
+    assert changed(expected[0], b.astype(np.float64).cumsum(0)[-1].astype(F32)) > 0.3
 
 
 def test_large_blocks_equal_the_reference():
@@ -85,8 +103,8 @@ def test_large_blocks_equal_the_reference():
         normal(1, 40, 1029, dtype=BF16),
         Device("ascend910b"),
     )
-    plan = jnpu.plan(ops.matmul, a, b, device=device, out_dtype=F32)
-    assert_same_bits(ops.matmul(a, b, device=device, out_dtype=F32), reference.matmul(a, b, plan))
+    expected = reference.matmul(a, b, device, out_dtype=F32)
+    assert_same_bits(ops.matmul(a, b, device=device, out_dtype=F32), expected)
 
 
 @pytest.mark.parametrize(
@@ -162,52 +180,8 @@ def test_float32_on_an_old_chip_needs_allow_fp16():
     device = Device("ascend310p", allow_fp16=True)
     assert_same_bits(
         ops.matmul(a, b, device=device),
-        reference.matmul(a, b, jnpu.plan(ops.matmul, a, b, device=device)),
+        reference.matmul(a, b, device),
     )
-
-
-def stage(chip, level, m, k, n, dtype=BF16, batch=(), hf32=False, transpose_b=False):
-    b = spec(*batch, *((n, k) if transpose_b else (k, n)), dtype=dtype)
-    device = Device(chip, level, hf32=hf32)
-    return jnpu.plan(
-        ops.matmul, spec(*batch, m, k, dtype=dtype), b, device=device, transpose_b=transpose_b
-    ).stages[0]
-
-
-WHOLE = (Order(step=16),)
-
-
-def test_where_the_910b_rotates():
-    assert stage("ascend910b", 1, 256, 4095, 1024).orders == WHOLE
-    assert [order.start for order in stage("ascend910b", 1, 256, 4096, 1024).orders] == list(
-        range(0, 2048, 256)
-    )
-    assert stage("ascend910b", 1, 4096, 4096, 1024).orders[17].start == 256
-    assert stage("ascend910b", 2, 256, 4096, 1024).orders == WHOLE
-
-
-def test_where_the_910b_splits():
-    assert stage("ascend910b", 2, 256, 9216, 512).orders == (Order(384, step=16),)
-    assert stage("Ascend910B3", 2, 1, 9216, 512).orders == (Order(768, step=16),)
-    assert stage("ascend910b", 2, 64, 6144, 64, F32).orders == (Order(384, step=4),)
-    assert stage("ascend910b", 2, 65, 6144, 64, F32).orders == (Order(step=4),)
-    for level, m, k in ((3, 256, 9216), (2, 257, 9216), (2, 256, 9215)):
-        assert stage("ascend910b", level, m, k, 512).orders == WHOLE
-    assert stage("ascend910b", 2, 1, 9216, 512, transpose_b=True).orders == WHOLE
-
-
-def test_where_the_950_streams():
-    assert stage("ascend950", 1, 1, 4608, 1024).orders == (Order(512, step=16),)
-    assert stage("ascend950", 1, 1, 4607, 1024).orders == WHOLE
-    assert stage("Ascend950PR_9589", 1, 1, 4096, 1024).orders == (Order(512, step=16),)
-    assert stage("ascend950", 1, 1, 4608, 1024, batch=(2,)).orders == (Order(1152, step=16),)
-    assert stage("ascend950", 2, 1, 4608, 1024).orders == WHOLE
-    tail = stage("ascend950", 1, 2560, 4096, 1024)
-    assert (tail.tail, tail.orders) == (4, (*WHOLE, Order(456, step=16)))
-    assert stage("ascend950", 1, 2559, 4096, 1024).orders == WHOLE
-    assert stage("ascend950", 1, 64, 8192, 128, F32).orders == (Order(2048, 1024),)
-    assert stage("ascend950", 3, 64, 2048, 128, F32).orders == (Order(1024),)
-    assert stage("ascend950", 3, 64, 2047, 128, F32).orders == (Order(),)
 
 
 @pytest.mark.parametrize(("chip", "cure"), [("ascend910b", 3), ("ascend950", 2)])
@@ -220,7 +194,14 @@ def test_a_row_alone_and_in_a_batch(chip, cure):
         assert changed(alone, batched) == 0 if level >= cure else changed(alone, batched) > 0.5
 
 
-@pytest.mark.parametrize(("chip", "m", "k"), [("ascend910b", 512, 4096), ("ascend950", 9472, 2048)])
+@pytest.mark.parametrize(
+    ("chip", "m", "k"),
+    [
+        ("ascend910b", 512, 512),
+        ("Ascend950PR_950z", 1280, 2048),
+        pytest.param("ascend950", 9472, 2048, marks=pytest.mark.slow),
+    ],
+)
 def test_copies_of_one_row(chip, m, k):
     copies, b = np.tile(normal(0, 1, k), (m, 1)), normal(1, k, 256)
     first, second = (ops.matmul(copies, b, device=Device(chip, 1)) for _ in range(2))
@@ -238,9 +219,11 @@ def test_program_size_and_memory_do_not_grow_with_k():
             *shapes
         )
 
-    assert len(compiled(512, 65536, 1024).as_text().splitlines()) == len(
-        compiled(512, 4096, 1024).as_text().splitlines()
-    )
+    def lines(k):
+        return len(compiled(512, k, 1024).as_text().splitlines())
+
+    assert lines(4096) == lines(27136)  # Rotated.
+    assert lines(32768) == lines(131072)  # Split among the cores.
     for m, k, n in ((1024, 1024, 1024), (1, 4096, 4096), (256, 9216, 512), (1000, 777, 1531)):
         memory = compiled(m, k, n).compile().memory_analysis()
         peak = (

@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import reference
 from helpers import BF16, F16, F32, FLOATS, assert_same_bits, changed
 from jax import lax
 from scipy import special, stats
@@ -271,6 +272,33 @@ def test_a_short_draw_is_a_prefix_on_every_chip_and_level(boundary):
         )
     on_an_h100 = random.stateless_uniform(boundary + 1, 3, 8, device=A5, sm_count=132)
     assert (changed(longest, on_an_h100) > 0) == (boundary >= 159744)
+
+
+@pytest.mark.parametrize("op", [random.stateless_uniform, random.stateless_normal])
+def test_a_t4_and_an_l4_agree_up_to_the_t4s_threads(op):
+    # As measured in pytorch/pytorch issue 194676.
+    def share(size):
+        t4 = op(size, 0, 0, device=A5, sm_count=40, threads_per_sm=1024)
+        return changed(t4, op(size, 0, 0, device=A5, sm_count=58, threads_per_sm=1536))
+
+    assert share(40960) == 0 < share(40961)
+
+
+@pytest.mark.parametrize(
+    ("sm_count", "threads_per_sm", "blocks"), [(108, 2048, 864), (128, 1536, 768), (40, 1024, 160)]
+)
+def test_threads_per_sm_sets_where_the_second_row_begins(sm_count, threads_per_sm, blocks):
+    threads, gpu = 256 * blocks, {"sm_count": sm_count, "threads_per_sm": threads_per_sm}
+    drawn = np.asarray(random.stateless_uniform(threads + 1, 3, 8, device=A5, **gpu))
+    last_thread, first_thread = (reference.philox((3, 0), (2, 0, t, 0)) for t in (threads - 1, 0))
+    words = np.float32([last_thread[0], first_thread[1]])
+    assert_same_bits(drawn[-2:], words * F32.type(2**-32) + F32.type(2**-33))
+
+
+@pytest.mark.parametrize("threads", [0, 1000, 1536.0])
+def test_threads_per_sm_are_whole_blocks(threads):
+    with pytest.raises(jnpu.ArgumentError, match="threads_per_sm"):
+        random.stateless_uniform(4, 0, 0, device=A5, threads_per_sm=threads)
 
 
 def test_a_draw_above_2_gib_is_made_in_pieces(monkeypatch):

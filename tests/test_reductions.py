@@ -1,5 +1,8 @@
+import itertools
+
 import jax
 import numpy as np
+import orders
 import pytest
 import reference
 from helpers import F16, F32, FLOATS, assert_same_bits, changed, normal, spec, spiced
@@ -30,10 +33,9 @@ def test_sum_and_mean_equal_the_reference(device, dtype, shape, special, is_mean
     axes = tuple(data.draw(st.sets(st.sampled_from(range(len(shape))))) if shape else ())
     x, op = spiced(0, shape, dtype, special), ops.mean if is_mean else ops.sum
     expected = reference.flush(x.astype(F32))
-    for axis, stage in zip(
-        sorted(axes, reverse=True), jnpu.plan(op, x, axes, device=device).stages, strict=True
-    ):
-        expected = reference.total(expected, axis, stage.order)
+    for axis in sorted(axes, reverse=True):
+        rows = int(np.prod(np.delete(expected.shape, axis)))
+        expected = reference.total(expected, axis, orders.total(device, shape[axis], rows))
     if is_mean:
         count = np.prod([shape[axis] for axis in axes])
         expected = reference.rounded(np.multiply, expected, 1 / count if count else np.nan)
@@ -41,11 +43,15 @@ def test_sum_and_mean_equal_the_reference(device, dtype, shape, special, is_mean
 
 
 @st.composite
-def orders(draw):
+def any_order(draw):
     step = draw(st.sampled_from([1, 1, 4, 16]))
+    span = draw(st.sampled_from([None, 1, 5, 32, 200]))
+    inner_span = draw(st.sampled_from([None, 3, 17]))
     return Order(
-        span=draw(st.sampled_from([None, 1, 5, 32, 200])),
-        inner_span=draw(st.sampled_from([None, None, 3, 17])),
+        span=span,
+        inner_span=inner_span,
+        longer=draw(st.sampled_from([0, 1, 3, 99])) if span and inner_span else 0,
+        join=draw(st.booleans()) if inner_span else False,
         start=step * draw(st.integers(0, 3)),
         step=step,
         lanes=draw(st.sampled_from([1, 2, 8])),
@@ -55,7 +61,7 @@ def orders(draw):
 
 
 @settings(max_examples=50)
-@given(orders(), st.sampled_from([1, 2, 3, 19, 64, 75]))
+@given(any_order(), st.sampled_from([1, 2, 3, 19, 64, 75]))
 def test_any_order_equals_the_reference_and_its_tree(order, terms):
     x, device = spiced(0, (40, terms), F32), Device("ascend910b")
     result = ops.sum(x, -1, device=device, order=order, key=KEY)
@@ -71,7 +77,7 @@ def test_long_rows_equal_the_reference_on_a_real_chip():
         device = Device("ascend910b", level)
         assert_same_bits(
             ops.sum(x, 1, device=device),
-            reference.total(x, 1, jnpu.plan(ops.sum, x, 1, device=device).order),
+            reference.total(x, 1, orders.total(device, 40001, 2)),
         )
 
 
@@ -119,7 +125,7 @@ def test_saturation_clamps_and_ieee_does_not():
 )
 def test_cumsum_equals_the_reference(device, dtype, terms, reverse, special):
     x, step = spiced(0, (terms, 3), dtype, special), -1 if reverse else 1
-    span = jnpu.plan(ops.cumsum, x, 0, device=device).order.span
+    span = orders.cumsum_span(device, terms, 3)
     expected = reference.cumsum(x[::step].T, span).T[::step]
     assert_same_bits(
         ops.cumsum(x, 0, device=device, reverse=reverse),
@@ -198,7 +204,7 @@ def test_collectives_equal_the_reference(dtype, ranks):
     x = spiced(0, (ranks, 2 * ranks, 5), dtype)
 
     def run(hccl, op=ops.all_reduce):
-        return op(x, device=Device("ascend910_93", hccl=hccl), key=KEY)
+        return op(x, device=Device("ascend910b", hccl=hccl), key=KEY)
 
     def expected(order):
         return reference.store(reference.total(x, 0, order, KEY, dtype), dtype)
@@ -208,6 +214,30 @@ def test_collectives_equal_the_reference(dtype, ranks):
     ring = np.stack([expected(Order(start=rank))[2 * rank : 2 * rank + 2] for rank in range(ranks)])
     assert_same_bits(run(True, ops.reduce_scatter), ring)
     assert_same_bits(run(True), ring.reshape(-1, 5))
+
+
+@pytest.mark.parametrize("chip", ["ascend910_93", "ascend950"])
+def test_only_the_a2s_all_reduce_races(chip):
+    x = normal(0, 8, 64, dtype="bfloat16")
+    ring = ops.all_reduce(x, device=Device("ascend910b", hccl=True))
+    assert_same_bits(ops.all_reduce(x, device=Device(chip)), ring)
+    assert changed(ops.all_reduce(x, device=Device("ascend910b"), key=0), ring) > 0.2
+    with pytest.raises(jnpu.MissingKeyError):
+        ops.all_reduce(x, device=Device("ascend910b"))
+
+
+def test_every_arrival_order_is_as_likely_as_any_other():
+    # Of 2**30, 1 and -2**30, the 1 survives only if it is the last. Each column asks that of
+    # three terms, and together they tell who came last and who came before that.
+    probes = np.zeros((4, 4, 4), F32)  # [term, left out, asked about]
+    for left_out, asked in itertools.permutations(range(4), 2):
+        large = [term for term in range(4) if term not in (left_out, asked)]
+        probes[[asked, *large], left_out, asked] = 1, 2.0**30, -(2.0**30)
+    arrival = Order(1, merge="arrival")
+    run = jax.vmap(lambda key: ops.sum(probes, 0, device=Device("toy"), order=arrival, key=key))
+    _, counts = np.unique(run(jax.random.split(KEY, 6000)), axis=0, return_counts=True)
+    assert len(counts) == 12  # The first two commute.
+    assert 400 < counts.min() <= counts.max() < 600
 
 
 def test_all_reduce_and_message_size():

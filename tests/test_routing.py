@@ -7,7 +7,7 @@ import pytest
 from helpers import BF16, assert_same_bits, line_of, spec
 
 import jnpu
-from jnpu import Device
+from jnpu import Device, ops
 
 TABLE = json.loads((Path(__file__).parent / "data" / "real_div.json").read_text())
 ENTRIES = {
@@ -53,7 +53,6 @@ def test_other_chips_and_dtypes_follow_the_same_rules():
         ("argmax", ["i64"], {}, "910 910b 950"),
         ("gather", ["u32"], {}, "310b 310p 610lite 910 910b"),
         ("scatter_add", ["f32"], {}, "310p 910 910b 950"),
-        ("scatter_add", ["f32"], {"shape": (2, 3, 4), "axis": 0}, "910b 950"),
         ("sort", ["f32"], {}, "310b 310p 610lite 910b 950"),
         ("sort", ["f16"], {"stable": True}, "310p 910 910b 950"),
         ("sort", ["f16"], {"shape": (4, 1)}, "310b 610lite 950"),
@@ -76,6 +75,93 @@ def test_engines(op, dtypes, options, on_core):
         )
         == on_core
     )
+
+
+ROW = {"shape": (64, 24320)}  # 95 KiB in float32
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "sizes", "on_ai_cpu"),
+    [
+        ("sort", "f16", {"shape": (100000,)}, ""),
+        ("sort", "f16", {"shape": (1, 4), "axis": 0}, "310p 910 910b"),
+        ("topk", "f16", {"shape": (2, 16384), "k": 7}, ""),
+        ("topk", "f16", {"shape": (32769,), "k": 7}, "910"),
+        ("topk", "f16", {"shape": (32769,), "k": 8}, ""),
+        ("topk", "i64", {"shape": (3250, 20)}, "310p 910 910b"),
+        ("topk", "i64", {"shape": (3251, 20)}, "310p 910 910b 950"),
+        ("topk", "i64", {"shape": (3251, 22)}, "310p 910 910b"),
+        ("topk", "i64", {"shape": (1249999, 20)}, "310p 910 910b 950"),
+        ("topk", "i64", {"shape": (1250000, 20)}, "310p 910 910b"),
+        # Over 3000 KiB and 2000 indices, only the last axis has a fast path.
+        ("gather_elements", "f32", {"shape": (3000, 256), "axis": 0}, ""),
+        ("gather_elements", "f32", {"shape": (3001, 256), "axis": 0}, "310p 910 910b"),
+        ("gather_elements", "f32", {"shape": (3001, 256)}, ""),
+        ("gather_elements", "f32", {"shape": (8000, 100), "axis": 0, "index_shape": (20, 100)}, ""),
+        (
+            "gather_elements",
+            "f32",
+            {"shape": (8000, 100), "axis": 0, "index_shape": (21, 100)},
+            "310p 910 910b",
+        ),
+        # Whole blocks of indices need only a row within half the buffer.
+        ("gather_elements", "f32", ROW | {"index_shape": (64, 80000)}, ""),
+        ("gather_elements", "f32", {"shape": (64, 24321), "index_shape": (64, 80000)}, "910b"),
+        # Else the rows that fill a block must fit together: 2 rows for 68 indices, 8 for 65.
+        ("gather_elements", "f32", {"shape": (64, 24115), "index_shape": (64, 68)}, ""),
+        ("gather_elements", "f32", {"shape": (64, 24116), "index_shape": (64, 68)}, "910b"),
+        ("gather_elements", "f32", ROW | {"index_shape": (64, 65)}, "310p 910 910b"),
+        ("gather_elements", "f32", {"shape": (2**20, 512), "index_shape": (1, 8)}, "310p 910 910b"),
+        ("gather_elements", "i8", {"shape": (2**30,), "index_shape": (8,)}, "310p 910 910b"),
+        ("scatter_add", "f32", {"shape": (3, 47999), "index_shape": (3, 9)}, ""),
+        ("scatter_add", "f32", {"shape": (3, 48000), "index_shape": (3, 9)}, "310p"),
+        ("scatter_add", "f32", {"shape": (2, 9)}, "310p"),
+        ("scatter_add", "f32", {"shape": (9, 9), "axis": 0}, "310p"),
+        ("scatter_add", "f32", {"shape": (4, 5, 6), "axis": 1, "index_shape": (4, 9, 6)}, "310p"),
+        ("scatter_add", "f32", {"shape": (4, 5, 6), "index_shape": (3, 5, 9)}, "310p"),
+        ("scatter_add", "f32", {"shape": (4, 5, 6), "index_shape": (4, 3, 6)}, "310p 910b"),
+        (
+            "scatter_add",
+            "f32",
+            {"shape": (4, 5, 6), "axis": 1, "index_shape": (4, 5, 3)},
+            "310p 910b",
+        ),
+        ("scatter_add", "f32", {"shape": (65, 32768)}, ""),
+        ("scatter_add", "f32", {"shape": (3, 32769), "index_shape": (3, 10000)}, ""),
+        ("scatter_add", "f32", {"shape": (3, 32769), "index_shape": (3, 10001)}, "910"),
+        ("scatter_add", "f32", {"shape": (64, 32769), "index_shape": (64, 1)}, "910"),
+    ],
+)
+def test_sizes_that_leave_the_ai_core(op, dtype, sizes, on_ai_cpu):
+    chips = "310p", "910", "910b", "950"
+    routes = {chip: jnpu.route(op, dtype, device=Device(chip), **sizes) for chip in chips}
+    assert [chip for chip in chips if routes[chip].engine == "aicpu"] == on_ai_cpu.split()
+
+
+def test_ops_and_routes_hand_on_their_sizes():
+    def scatter_engine(rows, axis):
+        x, index = spec(rows, 9), spec(rows, 9, dtype="int32")
+        return jnpu.plan(ops.scatter_add, x, index, x, axis=axis, device=Device("310p")).engine
+
+    assert [scatter_engine(*case) for case in ((3, 1), (2, 1), (3, 0))] == [
+        "aicore",
+        "aicpu",
+        "aicpu",
+    ]
+
+    def gather_engines(axis):
+        x, index = spec(3001, 256), spec(3001, 256, dtype="int32")
+        found = jnpu.routes(
+            lambda x, i: jnp.take_along_axis(x, i, axis), x, index, device=Device("910b")
+        )
+        return [entry.engine for entry in found if entry.op == "gather_elements"]
+
+    assert [gather_engines(axis) for axis in (0, 1)] == [["aicpu"], []]
+
+
+def test_an_index_shape_needs_the_rank_of_the_shape():
+    with pytest.raises(jnpu.ArgumentError, match="as many axes"):
+        jnpu.route("scatter_add", "f32", device=Device("910b"), shape=(3, 4), index_shape=(3,))
 
 
 def test_a_route_is_the_dispatch_decision_even_if_the_kernel_refuses():
