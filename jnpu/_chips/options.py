@@ -36,7 +36,7 @@ _NOT_MODELLED = {
 
 # Options for dumps, logs, caches, memory and placement, which change no value.
 _HARMLESS = re.compile(
-    r"dump|profiling|(?<![a-z])log|loglevel|debug_?dir|cache|memory|memsize|timeout"
+    r"dump(?!able)|profiling|(?<![a-z])log|loglevel|debug_?dir|cache|memory|memsize|timeout"
     r"|\.(deviceid|sessionid|jobid|rankid|graphrunmode)$",
     re.IGNORECASE,
 )

@@ -1,5 +1,7 @@
 """The dtype in which a precision mode runs a float operator."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -11,6 +13,21 @@ from .routing import Route
 
 LOWERED = (F32, BF16)
 """The dtypes that a precision mode may replace."""
+
+
+@functools.lru_cache(maxsize=64)
+def as_written(device: Device) -> Device:
+    """A stand-in that tells which dtypes a call has before a precision mode replaces them.
+
+    It takes bfloat16 wherever the chip takes float16. Without a mode, it is the device itself.
+    """
+    soc = device.soc
+    if device.precision is None or soc.formats.bfloat16:
+        return device
+    lists = {op: names for op, names in vars(soc.aicore).items() if F16.name in names}
+    aicore = dataclasses.replace(soc.aicore, **{op: (*lists[op], BF16.name) for op in lists})
+    formats = dataclasses.replace(soc.formats, bfloat16=True)
+    return dataclasses.replace(device, soc=dataclasses.replace(soc, aicore=aicore, formats=formats))
 
 
 def running_dtype(

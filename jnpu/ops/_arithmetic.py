@@ -18,7 +18,7 @@ from .._numerics import elementwise
 from .._numerics.rounding import Mode
 from .._plan.arithmetic import Recipe, div_recipe, linear_recipe, real_div_recipe
 from .._plan.plan import Plan, Signature
-from .._plan.precision import LOWERED
+from .._plan.precision import LOWERED, as_written
 from .._plan.promotion import Operand, describe, promote
 from .._source import located
 from ._call import with_rank
@@ -199,7 +199,7 @@ def _call(name: str, first: Any, second: Any, device: Device, **options: Any) ->
             )
         op = Arithmetic(name, left, right, **options)
         result = op(context, with_rank(a, rank), with_rank(b, rank))
-        recipe = _recipe(op, device)
+        recipe = _recipe(op, as_written(device))
         _check_fits(first, recipe.a, name, device)
         _check_fits(second, recipe.b, name, device)
         return result

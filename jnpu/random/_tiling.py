@@ -19,6 +19,12 @@ class Tiling(NamedTuple):
     """In elements: each core's share, the last core's share, and what a core holds at once.
 
     `stateless_uniform` has no buffer tile: its cores share `threads` virtual GPU threads instead.
+
+    Example:
+        >>> from jnpu import Device, random
+        >>> shares = random.tiling("stateless_random_normal_v2", 1000, device=Device("ascend950"))
+        >>> shares.cores, shares.per_core, shares.tail
+        (4, 256, 232)
     """
 
     cores: int
