@@ -6,6 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jnpu
 
@@ -27,6 +28,11 @@ SPECIAL = [
     65504.0,
     1e-20,
 ]
+
+
+def slow(*values):
+    """A case of a parametrized test that only `pytest -m slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def bits(x):

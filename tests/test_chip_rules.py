@@ -8,7 +8,7 @@ import numpy as np
 import orders
 import pytest
 import reference
-from helpers import BF16, F16, F32, assert_same_bits, changed, normal, spec, spiced
+from helpers import BF16, F16, F32, assert_same_bits, changed, normal, slow, spec, spiced
 
 import jnpu
 from jnpu import Device, Order, Tree, ops
@@ -269,7 +269,7 @@ def test_matmuls_at_real_sizes_equal_the_reference(device, sizes, dtype, layout)
 
 @pytest.mark.parametrize(
     ("sizes", "span"),
-    [((33, 6144, 6144), 4096), pytest.param((1, 27392, 12289), 384, marks=pytest.mark.slow)],
+    [((33, 6144, 6144), 4096), slow((1, 27392, 12289), 384)],
 )
 def test_strips_and_chunks_in_one_core_equal_the_reference(sizes, span):
     m, k, n = sizes
@@ -372,9 +372,7 @@ def test_the_910bs_attention():
     assert order(1, 8192, queries=2) == Order(step=1024)
 
 
-@pytest.mark.parametrize(
-    ("seed", "cases"), [(0, 150), pytest.param(1, 3000, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("seed", "cases"), [(0, 150), slow(1, 3000)])
 def test_plans_equal_the_stated_rules_on_every_chip(seed, cases):
     pick = random.Random(seed).choice
     chips = ["910b", "910B2", "910B3", "910C", "950", "950PR_9579", "350", "960dt", "310p", "910"]

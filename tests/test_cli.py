@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import BF16, F32, normal
+from helpers import BF16, F32, normal, slow
 from safetensors.numpy import save_file
 
 import jnpu
@@ -55,7 +55,7 @@ def run(capsys, tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("chip", ["ascend910b", "ascend950"])
+@pytest.mark.parametrize("chip", ["ascend910b", slow("ascend950")])
 def test_the_demo_shows_each_level_curing_one_more_column(run, chip):
     status, text = run(f"demo --soc_version={chip}")
     rows = [line.split()[2:] for line in text.splitlines() if line.startswith("level")]

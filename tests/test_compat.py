@@ -186,7 +186,7 @@ def test_source_context_hands_on_the_scopes_and_the_line():
 
 
 def on_one_cpu(fn, *shape):
-    place = jax.sharding.SingleDeviceSharding(CPUS[0])
+    place = jax.NamedSharding(jax.sharding.Mesh(CPUS[:1], ("one",)), jax.P())
     return jax.jit(fn).lower(jax.ShapeDtypeStruct(shape, F32, sharding=place))
 
 
@@ -231,7 +231,7 @@ def test_as_one_kernel_compiles_a_loop_into_one_function():
     def dispatched(fn):
         """The entry computation and what it calls, but for those that are one kernel."""
         program = on_one_cpu(fn, 2**16).compile()
-        assert program(jax.device_put(jnp.ones(2**16), CPUS[0]))[0] == 2.0**50
+        assert program(np.ones(2**16, F32))[0] == 2.0**50
         entry = program.as_text().partition("\nENTRY")[2]
         return " while(" in entry, bool(re.search(r' call\(.*xla_cpu_small_call="true"', entry))
 
@@ -246,5 +246,5 @@ def test_the_ops_carry_the_hints_on_a_cpu_only():
     text = on_one_cpu(fn, 2, 300).as_text()
     assert '{inlineable = "false"}' in text
     assert 'xla_cpu_small_call = "true"' in text
-    elsewhere = jax.jit(fn).trace(spec(2, 300)).lower(lowering_platforms=["cuda"])
+    elsewhere = jax.jit(fn).trace(spec(2, 300)).lower(lowering_platforms=("cuda",))
     assert "inlineable" not in elsewhere.as_text()

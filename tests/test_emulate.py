@@ -360,7 +360,7 @@ def test_a_dropped_function_frees_its_weights():
 def normalised(x, w):
     h = x @ w
     scale = lax.rsqrt(jnp.square(h.astype(F32)).mean(-1, keepdims=True))
-    return h.astype(F32) * scale
+    return h.astype(F32) * scale, h
 
 
 @pytest.mark.parametrize(
@@ -370,9 +370,9 @@ def normalised(x, w):
 def test_jaxs_debug_switches_name_the_op_that_overflows(switch, message, marker):
     x, w = normal(0, 4, 64, dtype="float16"), normal(1, 64, 64, dtype="float16") * 20
     emulated, line = emulate(normalised, Device("ascend910b")), line_of(normalised, marker)
-    assert np.isnan(emulated(x * 300, w)).any()
+    assert np.isnan(emulated(x * 300, w)[0]).any()
     with switch(True):
-        assert np.isfinite(emulated(x, w)).all()
+        assert np.isfinite(emulated(x, w)[0]).all()
         with pytest.raises(FloatingPointError, match=f"{message}(?s:.*)test_emulate.py:{line}"):
             emulated(x * 300, w)
 

@@ -188,6 +188,7 @@ def test_everyday_functions(group):
 
 
 @pytest.mark.parametrize("group", ["products", "activations", "normalizers", "along an axis"])
+@pytest.mark.slow
 def test_everyday_functions_in_bfloat16(group):
     assert_agrees(GROUPS[group], X.astype(BF16), tolerance=0.15)
 
@@ -246,6 +247,7 @@ class ConvNet(nn.Module):
         (ConvNet(), IMAGE),
     ],
 )
+@pytest.mark.slow
 def test_flax_models(model, x):
     params = jax.jit(model.init)(jax.random.key(0), x)
     assert_agrees(

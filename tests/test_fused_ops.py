@@ -408,6 +408,7 @@ def test_every_way_in_gives_the_same_bits(name):
 @pytest.mark.parametrize(
     "name", ["matmul", "rms_norm", "attention", "conv2d", "index_add", "arithmetic"]
 )
+@pytest.mark.slow
 def test_gradients_through_vmap_and_second_derivatives(name):
     ours, plain, shapes = CASES[name]
     first, *rest = (jnp.asarray(normal(seed, *shape)) for seed, shape in enumerate(shapes))

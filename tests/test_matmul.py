@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from helpers import BF16, F16, F32, FLOATS, assert_same_bits, changed, normal, spec, spiced
+from helpers import BF16, F16, F32, FLOATS, assert_same_bits, changed, normal, slow, spec, spiced
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -199,7 +199,7 @@ def test_a_row_alone_and_in_a_batch(chip, cure):
     [
         ("ascend910b", 512, 512),
         ("Ascend950PR_950z", 1280, 2048),
-        pytest.param("ascend950", 9472, 2048, marks=pytest.mark.slow),
+        slow("ascend950", 9472, 2048),
     ],
 )
 def test_copies_of_one_row(chip, m, k):

@@ -151,7 +151,7 @@ def test_force_fp16_runs_every_op_in_float16(name):
     assert changed(result, op(KEPT, *args)) > 0.5
 
 
-@pytest.mark.parametrize("name", ["matmul", "sum", "rms_norm", "scalar"])
+@pytest.mark.parametrize("name", ["matmul", "conv2d", "sum", "rms_norm", "div", "scalar"])
 def test_force_fp16_takes_bfloat16_where_the_chip_has_none(name):
     op, args, plain = OPS[name][0], operands(name, BF16), Device("310p")
     expected = in_float16(lambda *xs: op(plain, *xs), *args)
@@ -183,6 +183,20 @@ def test_allow_fp32_to_fp16_raises_bfloat16_that_the_chip_lacks(name, dtypes):
     wide = np.asarray(op(Device("310p"), *(x.astype(F32) for x in args)))
     result = op(Device("310p", precision="allow_fp32_to_fp16"), *args)
     assert_same_bits(result, wide.astype(op(KEPT, *args).dtype))
+
+
+@pytest.mark.parametrize("mode", ["fp16", "allow_fp32_to_fp16"])
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("name", OPS)
+def test_a_mode_gives_every_op_and_its_gradient_to_the_310p(name, dtype, mode):
+    def shapes(device):
+        def loss(*args):
+            result = OPS[name][0](device, *args)
+            return result.astype(F32).sum(), result
+
+        return jax.eval_shape(jax.grad(loss, has_aux=True), *operands(name, dtype))
+
+    assert shapes(Device("310p", 1, precision=mode)) == shapes(KEPT)
 
 
 def test_a_mode_keeps_the_dtype_that_was_asked_for():

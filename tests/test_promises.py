@@ -9,14 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import CHIPS_WITH_LEVELS, F16, F32, assert_same_bits, changed, normal
+from helpers import CHIPS_WITH_LEVELS, F16, F32, assert_same_bits, changed, normal, slow
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jnpu
 from jnpu import Device, ops
 
-every_chip = pytest.mark.parametrize("chip", CHIPS_WITH_LEVELS)
+OWN_RULES = ("ascend910b", "ascend950")  # The other chips borrow theirs, with other numbers.
+every_chip = pytest.mark.parametrize(
+    "chip", [chip if chip in OWN_RULES else slow(chip) for chip in CHIPS_WITH_LEVELS]
+)
 
 
 @every_chip
@@ -62,7 +65,7 @@ def test_level_2_ignores_the_row_position(chip):
 def test_level_3_ignores_the_batch_size(chip, name):
     soc = jnpu.get_soc(chip)
     switch = soc.vector.softmax_rows_per_core[0] * soc.vector_cores
-    weights, cache = normal(1, 12288, 256, dtype=F16), normal(2, 1, 1, 600, 16)
+    weights, cache = normal(1, 12288, 256, dtype=F16), normal(2, 1, 1, 1100, 16)
     op, x, few = {
         "matmul": (
             lambda x, d: ops.matmul(x, weights, device=d, out_dtype=F32),
@@ -78,7 +81,7 @@ def test_level_3_ignores_the_batch_size(chip, name):
         ),
         "attention": (
             lambda x, d: ops.attention(x, cache, cache, device=d),
-            normal(0, 64, 1, 4, 16),
+            normal(0, 64, 1, 1, 16),
             1,
         ),
     }[name]
@@ -109,6 +112,7 @@ def test_level_3_ignores_trailing_zeros(chip):
     assert (share(1) > 0) == (jnpu.get_soc(chip).cube_cores > 1)
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(1, 40))
 def test_level_3_on_any_shape(terms, zeros, rows):
@@ -120,10 +124,16 @@ def test_level_3_on_any_shape(terms, zeros, rows):
     )
 
 
-def test_trailing_zeros_matter_where_float32_k_crosses_2048_on_the_950():
-    a, b, device = normal(0, 2, 2000), normal(1, 2000, 64), Device("ascend950", 3)
-    longer = ops.matmul(np.pad(a, [(0, 0), (0, 48)]), np.pad(b, [(0, 48), (0, 0)]), device=device)
-    assert changed(ops.matmul(a, b, device=device), longer) > 0.5
+@pytest.mark.parametrize(
+    ("terms", "longer", "matters"),
+    [(1000, 2047, False), (2000, 2048, True), (2048, 3071, False), (3000, 3072, True)],
+)
+def test_trailing_zeros_matter_where_float32_k_gains_a_piece_on_the_950(terms, longer, matters):
+    a, b, device = normal(0, 2, terms), normal(1, terms, 64), Device("ascend950", 3)
+    zeros = (0, longer - terms)
+    padded = ops.matmul(np.pad(a, [(0, 0), zeros]), np.pad(b, [zeros, (0, 0)]), device=device)
+    share = changed(ops.matmul(a, b, device=device), padded)
+    assert share > 0.5 if matters else share == 0
 
 
 def test_vmap_is_many_launches_and_emulate_makes_it_one():
@@ -174,7 +184,7 @@ def test_a_repeated_eager_call_does_not_compile(caplog):
     assert compilations() == 0
 
 
-@pytest.mark.parametrize("flags", ["", "--xla_cpu_max_isa=SSE4_2"])
+@pytest.mark.parametrize("flags", ["", slow("--xla_cpu_max_isa=SSE4_2")])
 def test_every_op_gives_the_shipped_digest_with_and_without_fused_multiply_add(flags):
     done = subprocess.run(
         [sys.executable, "-m", "jnpu", "selfcheck"],

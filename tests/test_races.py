@@ -93,6 +93,7 @@ SWAP = {(7, 14), (15, 14), (15, 30), (27, 26), (27, 54), (55, 54)}
         ((race_free, (0, 0, 1), 6), (6, 101, 64), {(6, 101, 64)}, (6, 101, 64), "clean"),
     ],
 )
+@pytest.mark.slow
 def test_more_programs(program, truth, faulty, ordered, verdict):
     bare = repeat(*program)
     in_branch = repeat(*program, in_branch=True)
