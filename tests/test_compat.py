@@ -228,9 +228,12 @@ def test_as_one_kernel_compiles_a_loop_into_one_function():
     def hinted(x):
         return as_one_kernel(loop, Spec.of(x), x)
 
+    # Left alone, XLA makes one kernel of some loops by itself.
+    only_when_asked = {"xla_disable_hlo_passes": "small-while-loop-hoisting"}
+
     def dispatched(fn):
-        """The entry computation and what it calls, but for those that are one kernel."""
-        program = on_one_cpu(fn, 2**16).compile()
+        """Whether the entry holds the loop, and whether it calls one kernel."""
+        program = on_one_cpu(fn, 2**16).compile(only_when_asked)
         assert program(np.ones(2**16, F32))[0] == 2.0**50
         entry = program.as_text().partition("\nENTRY")[2]
         return " while(" in entry, bool(re.search(r' call\(.*xla_cpu_small_call="true"', entry))
