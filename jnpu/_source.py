@@ -14,8 +14,8 @@ from ._compat import first_frame
 from ._errors import Error
 
 _LIBRARIES = (
-    *("jax", "jaxlib", "jnpu", "chex", "flax", "equinox", "optax", "haiku", "einops"),
-    *("torch", "torchax"),
+    *("jax", "jaxlib", "jnpu", "chex", "flax", "equinox", "optax", "haiku"),
+    *("einops", "torch"),
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = (sysconfig.get_path("purelib") + os.sep, sysconfig.get_path("platlib") + os.sep)

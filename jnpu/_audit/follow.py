@@ -165,7 +165,7 @@ class Follower:
 
     def _grouped(self, step: PairedStep, axes: Axes, tracks: list[Track]) -> list[Track] | None:
         rows, weights, group_sizes = tracks
-        if not indexing.grouped_by_own_keys(rows, group_sizes):
+        if not indexing.grouped_by_own_keys(step, rows, group_sizes):
             return None
         others = {label: how for label, how in axes.actions.items() if how is not Action.GROUPS}
         harmless_sizes = Track(blame=group_sizes.blame)

@@ -85,10 +85,11 @@ def counts(step: PairedStep, tracks: Sequence[Track]) -> Counts | None:
     return None
 
 
-def grouped_by_own_keys(rows: Track, sizes: Track) -> bool:
+def grouped_by_own_keys(step: PairedStep, rows: Track, sizes: Track) -> bool:
     """Whether the groups of a ragged product are the runs of equal keys that a sort left."""
     shuffle = rows.layouts[0].shuffle if 0 in rows.layouts else None
-    return shuffle is not None and sizes.fact == Counts(shuffle.keys)
+    takes_totals = step.name != "ragged_dot_general"
+    return shuffle is not None and sizes.fact == Counts(shuffle.keys, takes_totals)
 
 
 def is_arange(track: Track) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from .constants import as_numpy
 from .paired import PairedStep, PairedValue
-from .tracks import Columns, Constant, Fact, Integers, Layout, Pointer, Positions, Track
+from .tracks import Columns, Constant, Counts, Fact, Integers, Layout, Pointer, Positions, Track
 
 _MOVES = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "tile")
 
@@ -102,6 +102,9 @@ def fact_of(step: PairedStep, name: str, tracks: Sequence[Track]) -> Fact | None
         return _moved(step, tracks[0].fact)
     if name == "convert_element_type":
         return _converted(step, tracks[0].fact)
+    if name == "cumsum" and isinstance(counts := tracks[0].fact, Counts):
+        forwards = not counts.running and not step.node.params["reverse"]
+        return Counts(counts.origin, running=True) if forwards else None
     if name == "iota" and is_integer(result):
         return Integers(result, True, result.small[step.node.params["dimension"]])
     if name in ("argmax", "argmin"):

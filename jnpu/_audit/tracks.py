@@ -124,9 +124,14 @@ class Columns:
 
 @dataclasses.dataclass(frozen=True)
 class Counts:
-    """How often each number occurs among the integers of this `origin`, over all samples."""
+    """How often each number occurs among the integers of this `origin`, over all samples.
+
+    Attributes:
+        running: whether these are running totals.
+    """
 
     origin: Hashable
+    running: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

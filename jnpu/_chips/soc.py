@@ -233,6 +233,8 @@ class Promises:
     attention: Promise = Promise()
     attention_backward: Promise = Promise()
     conv: Promise = Promise()
+    grouped_matmul: Promise = Promise()
+    batch_norm: Promise = Promise()
     weight_gradient: Promise = Promise()
     index_put: Promise = Promise()
     scatter_add: Promise = Promise()

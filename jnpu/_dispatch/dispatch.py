@@ -169,7 +169,7 @@ class _Dispatcher:
             op,
             route=op.signature(device, inputs).route,
             claim=op.claim(device, inputs),
-            own_device=not place.built_in,
+            own_device=not (place.built_in or self.settings.ops_are_rules),
         )
 
     def _unordered_launch(self, node: Node) -> Launch | None:

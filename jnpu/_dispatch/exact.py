@@ -13,6 +13,7 @@ from .._plan.precision import running_dtype
 from .._plan.routing import Route, route_cast, route_op, route_real_div
 from .._plan.size_rules import Sizes
 from .._walk.frames import Frame, Node
+from .._walk.stand_in import StandIn
 from .site import Rule
 
 # fmt: off
@@ -93,6 +94,8 @@ def is_exact(node: Node) -> bool:
     """Whether a primitive that has no rule gives the same bits on every host."""
     if uses_host_generator(node):
         return False
+    if isinstance(node.eqn.primitive, StandIn):
+        return True
     if node.name in EXACT:
         return node.name not in _ROUNDS_IF_COMPLEX or node.inputs[0].dtype.kind != "c"
     if node.name in FOREIGN:

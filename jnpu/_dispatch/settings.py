@@ -34,12 +34,18 @@ def _name(primitive: PrimitiveOrName) -> str:
     return str(getattr(primitive, "name", primitive))
 
 
+def _delimited(path: str) -> str:
+    """JAX joins scopes with slashes, and PyTorch joins modules with dots."""
+    return f"/{path.replace('.', '/')}/"
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """Checked and hashable.
 
     Attributes:
         spelt: the primitives in `host` and `rules` that were given by name, and so may be misspelt.
+        ops_are_rules: whether calls of jnpu's ops come from a front end's rules, not from the user.
     """
 
     device: Device
@@ -48,6 +54,7 @@ class Settings:
     rules: tuple[tuple[str, Rule], ...]
     spelt: frozenset[str]
     sharding: Sharding
+    ops_are_rules: bool = False
 
     @classmethod
     def of(
@@ -77,11 +84,11 @@ class Settings:
 
     def level_in(self, scope: str) -> int | None:
         """The level of the innermost name in `levels` that matches; of two, the longer path."""
-        path = f"/{scope}/"
+        path = _delimited(scope)
         matches = [
-            (path.rfind(f"/{name}/") + len(name), len(name), level)
+            (path.rfind(_delimited(name)) + len(name), len(name), level)
             for name, level in self.levels
-            if f"/{name}/" in path
+            if _delimited(name) in path
         ]
         return max(matches)[-1] if matches else None
 
@@ -104,9 +111,9 @@ class Settings:
 
     def check_scopes(self, scopes: set[str]) -> None:
         for name, _ in self.levels:
-            if not any(f"/{name}/" in f"/{scope}/" for scope in scopes):
-                known = {part for scope in scopes for part in scope.split("/")}
+            if not any(_delimited(name) in _delimited(scope) for scope in scopes):
+                known = {part for scope in scopes for part in _delimited(scope).split("/")}
                 raise ArgumentError(
-                    f"levels names {name!r}, but no op runs in such a jax.named_scope."
+                    f"levels names {name!r}, but no op runs in such a jax.named_scope or module."
                     + suggestion(name, known)
                 )

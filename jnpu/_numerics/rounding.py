@@ -172,6 +172,11 @@ def narrow(x: Array, dtype: np.dtype, saturate: bool = False) -> Array:
     return from_bits(choose(lax.ne(x, x), nan_pattern, pattern), dtype)
 
 
+def past_ties(x: Array) -> Array:
+    """Float32 that `narrow` rounds to 16 bits with ties away: the last bit tips only a tie."""
+    return choose(lax.is_finite(x), from_bits(bits(x) | np.uint32(1), F32), x)
+
+
 def _add_half(pattern: Array, dropped: int, ties: str) -> Array:
     """Adds what makes cutting off the low `dropped` bits round to nearest."""
     half = 1 << (dropped - 1)

@@ -18,6 +18,8 @@ class _Keys(NamedTuple):
     field: str
 
 
+TRAINING_BLOCK = 1024
+
 _ONE_CORE = "One core takes all the keys."
 _BY_BATCH = "Keys are shared among the cores that the batch leaves free."
 
@@ -44,11 +46,14 @@ def _decoding(soc: Soc, keys: int, heads: int, group: int) -> _Keys:
     return _Keys(Order(step=block), "Decoding takes the keys in long blocks.", "decode_blocks")
 
 
-def _key_stage(device: Device, q: tuple[int, ...], k: tuple[int, ...]) -> Stage:
+def _key_stage(device: Device, q: tuple[int, ...], k: tuple[int, ...], training: bool) -> Stage:
     soc, rules = device.soc, device.soc.vector
     group, queries = q[-3:-1]
     keys = k[-2]
-    if device.level == 3:
+    if training:
+        cause = f"The training kernel takes the keys in blocks of {TRAINING_BLOCK}, at every level."
+        cut = _Keys(Order(step=TRAINING_BLOCK), cause, "prefill_block")
+    elif device.level == 3:
         cut = _in_shares(soc, keys, rules.attention_spans, "Keys are cut by their count alone.")
     elif rules.prefill_block and queries != 1:
         cause = f"Prefill takes the keys in blocks of {rules.prefill_block}."
@@ -64,7 +69,7 @@ def _key_stage(device: Device, q: tuple[int, ...], k: tuple[int, ...]) -> Stage:
 
 
 def attention_stages(
-    device: Device, operand_format: str, q: tuple[int, ...], k: tuple[int, ...]
+    device: Device, operand_format: str, q: tuple[int, ...], k: tuple[int, ...], training: bool
 ) -> tuple[Stage, ...]:
     """The keys, whose steps are blocks; a score's products; a block's weights; and its values.
 
@@ -72,7 +77,7 @@ def attention_stages(
     """
     soc = device.soc
     keys = k[-2]
-    over_keys = _key_stage(device, q, k)
+    over_keys = _key_stage(device, q, k, training)
     block = min(over_keys.order.step, over_keys.order.span or keys, keys)
     block_weights = Stage(
         block,

@@ -21,11 +21,23 @@ class Ramp(NamedTuple):
     exact: bool
 
 
-def _origin(frame: Frame, atom: Any) -> Node | np.ndarray | None:
+class _Permuted(NamedTuple):
+    """A result of a sort, which holds the elements of its operand at this position."""
+
+    sort: Node
+    position: int
+
+
+_Origin = Node | np.ndarray | _Permuted | None
+
+
+def _origin(frame: Frame, atom: Any) -> _Origin:
     """The node that makes `atom`, or its constant value, looking through calls."""
     if isinstance(atom, Literal):
         return np.asarray(atom.val)
     if node := frame.producers.get(atom):
+        if node.name == "sort":
+            return _Permuted(node, node.eqn.outvars.index(atom))
         if node.callee is None:
             return node
         return _origin(node.callee, node.callee.jaxpr.outvars[node.eqn.outvars.index(atom)])
@@ -37,23 +49,23 @@ def _origin(frame: Frame, atom: Any) -> Node | np.ndarray | None:
     return np.asarray(const)
 
 
-def _operand(node: Node, position: int) -> Node | np.ndarray | None:
+def _operand(node: Node, position: int) -> _Origin:
     return _origin(node.frame, node.eqn.invars[position])
 
 
-def _constant(origin: Node | np.ndarray | None) -> np.ndarray | None:
+def _constant(origin: _Origin) -> np.ndarray | None:
     """The values that an array holds, if it is a constant or a broadcast of one."""
     if not isinstance(origin, Node):
-        return origin
+        return origin if isinstance(origin, np.ndarray) else None
     return _constant(_operand(origin, 0)) if origin.name == "broadcast_in_dim" else None
 
 
-def _all_zero(origin: Node | np.ndarray | None) -> bool:
+def _all_zero(origin: _Origin) -> bool:
     values = _constant(origin)
     return values is not None and not values.any()
 
 
-def _never_true(origin: Node | np.ndarray | None) -> bool:
+def _never_true(origin: _Origin) -> bool:
     """Recognises the test with which indexing wraps negative indices."""
     if isinstance(origin, Node) and origin.name == "lt":
         return _all_zero(_operand(origin, 1)) and _ramp(_operand(origin, 0)) is not None
@@ -102,7 +114,11 @@ def _moved_axis(node: Node, axis: int) -> int | None:
     return new_axes[old_axes.index(axis)]
 
 
-def _ramp(origin: Node | np.ndarray | None) -> Ramp | None:
+def _ramp(origin: _Origin) -> Ramp | None:
+    if isinstance(origin, _Permuted):
+        found = _ramp(_operand(*origin))
+        is_vector = len(_long_axes(origin.sort.inputs[0].shape)) == 1
+        return found._replace(exact=False) if found and is_vector else None
     if not isinstance(origin, Node):
         return None if origin is None else _ramp_of_constant(origin)
     dtype = origin.outputs[0].dtype

@@ -8,6 +8,7 @@ from .._dtypes import Spec
 from .._order.windows import Window
 from ..ops._op import Call, op_p
 from .frames import Node
+from .stand_in import StandIn
 
 Shapes = Sequence[tuple[int, ...]]
 Signature = Callable[[Shapes, Shapes, dict[str, Any]], Axes]
@@ -45,6 +46,8 @@ def axes_of(node: Node) -> Axes | None:
     if node.eqn.primitive is op_p:
         return _of_op(node)
     signature = _SIGNATURES.get(node.name)
+    if isinstance(node.eqn.primitive, StandIn) and node.params["along"] is not None:
+        signature = _of_stand_in
     if signature is None:
         return None
     inputs, outputs = ([aval.shape for aval in avals] for avals in (node.inputs, node.outputs))
@@ -58,6 +61,10 @@ def _of_op(node: Node) -> Axes:
         return axes
     key = (*axes.outputs[0][: context.key.ndim - 1], "run key")
     return Axes((*axes.inputs, key), axes.outputs, {**axes.actions, "run key": Action.OTHER})
+
+
+def _of_stand_in(inputs: Shapes, outputs: Shapes, params: dict[str, Any]) -> Axes:
+    return _along(inputs, outputs, params["along"], Action.OTHER)
 
 
 def _signature(*names: str) -> Callable[[Signature], Signature]:

@@ -6,22 +6,29 @@ launches, so the mapped size cannot change the order of additions.
 
 from ._arithmetic import add, div, mul, real_div, sub
 from ._attention import attention
+from ._batch_norm import batch_norm
 from ._collectives import all_reduce, reduce_scatter
 from ._conv import conv2d
 from ._cumsum import cumsum
+from ._grouped import grouped_matmul
 from ._matmul import matmul
 from ._norm import layer_norm, rms_norm
+from ._pool import avg_pool
 from ._scatter import index_add, scatter_add
 from ._softmax import log_softmax, softmax
+from ._solve import solve_triangular
 from ._sum import mean, sum
 
 __all__ = [
     "add",
     "all_reduce",
     "attention",
+    "avg_pool",
+    "batch_norm",
     "conv2d",
     "cumsum",
     "div",
+    "grouped_matmul",
     "index_add",
     "layer_norm",
     "log_softmax",
@@ -33,6 +40,7 @@ __all__ = [
     "rms_norm",
     "scatter_add",
     "softmax",
+    "solve_triangular",
     "sub",
     "sum",
 ]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -31,10 +32,15 @@ from ._sum import sum_over
 @dataclasses.dataclass(frozen=True)
 class Attention(Op):
     """Takes `q[..., kv heads, group, queries, D]`, `k` and `v[..., kv heads, 1, keys, D]`, and
-    maybe a mask."""
+    maybe a mask.
+
+    Attributes:
+        training: whether it is the training kernel, and not the inference one.
+    """
 
     scale: float
     causal: bool
+    training: bool = False
 
     name = "attention"
     multiplies = True
@@ -51,7 +57,7 @@ class Attention(Op):
     def stages(self, device: Device, operands: Specs) -> tuple[Stage, ...]:
         q, k = operands[:2]
         operand_format = cube_format("batch_matmul", q.dtype, device)
-        return attention_stages(device, operand_format, q.shape, k.shape)
+        return attention_stages(device, operand_format, q.shape, k.shape, self.training)
 
     def claim(self, device: Device, operands: Specs) -> Claim | None:
         return Claim("attention", operands[1].shape[-2])
@@ -60,7 +66,7 @@ class Attention(Op):
         # With a mask of its own, any keys can be hidden.
         q, k, v = operands[:3]
         mask = Spec((*[1] * (len(q.shape) - 1), k.shape[-2]), BOOL)
-        return Attention(self.scale, causal=False), [q, k, v, mask]
+        return dataclasses.replace(self, causal=False), [q, k, v, mask]
 
     def axes(self, operands: Specs) -> Axes:
         actions = {"k": Action.SUM, "d": Action.SUM}
@@ -73,7 +79,9 @@ class Attention(Op):
         q, k, v, *mask = operands
         if k.shape[-2] == 0:
             return jnp.zeros((), q.dtype)
-        return finish(plan, attend(plan, q, k, v, next(iter(mask), None), self.scale, self.causal))
+        rounds_away = self.training and q.dtype != F32
+        result = attend(plan, q, k, v, next(iter(mask), None), self.scale, self.causal, rounds_away)
+        return finish(plan, result)
 
     def jvp(self, context: Context, result: Array, operands: Arrays, tangents: Tangents) -> Array:
         """The derivative of the unfused form: the order of the backward kernel is not published."""
@@ -132,6 +140,7 @@ def _attention(
     *,
     causal: bool,
     scale: float | None,
+    training: bool,
 ) -> Array:
     shapes = ", ".join(str(Spec.of(x)) for x in (q, k, v))
     layout = "[..., heads, tokens, size]"
@@ -159,7 +168,7 @@ def _attention(
         groups = (1, 1) if own_heads == 1 else (kv_heads, own_heads // kv_heads)
         return lax.reshape(x, (*batch, *groups, rows, columns))
 
-    op = Attention(_checked_scale(scale, q.shape[-1]), causal)
+    op = Attention(_checked_scale(scale, q.shape[-1]), causal, training)
     result = op(context, *(grouped(x) for x in (q, k, v, mask) if x is not None))
     return lax.reshape(result, (*scores[:-1], v.shape[-1]))
 
@@ -173,11 +182,12 @@ def attention(
     mask: ArrayLike | None = None,
     causal: bool = False,
     scale: float | None = None,
+    kernel: Literal["inference", "training"] = "inference",
 ) -> Array:
     """`softmax(q @ k.T * scale + mask) @ v`.
 
-    Keys go by in blocks, with a running maximum. Below level 3 they may first be shared among the
-    cores that the batch leaves free; at level 3 the cut depends on their count alone.
+    Keys go by in blocks, with a running maximum. Below level 3 the inference kernel may first share
+    them among the cores that the batch leaves free; at level 3 its cut depends on their count alone.
 
     Args:
         q: `[..., heads, queries, size]`.
@@ -188,6 +198,8 @@ def attention(
             scores. A query that sees no key gives zeros.
         causal: the last query sees every key, so a chunk of queries can follow a cache.
         scale: `1 / sqrt(size)` by default.
+        kernel: "training" is what PyTorch runs, even to decode. At every level it takes blocks of
+            1024 keys, shares none, and rounds ties away from zero.
 
     Example:
         >>> import jnpu, numpy as np
@@ -195,4 +207,7 @@ def attention(
         >>> print(jnpu.ops.attention(q, q, v, causal=True, device=jnpu.Device("950")).tolist())
         [[2.0], [3.0]]
     """
-    return call_op(_attention, device, None, q, k, v, mask, causal=bool(causal), scale=scale)
+    if kernel not in ("inference", "training"):
+        raise ArgumentError(f"kernel={kernel!r} is not defined. Use 'inference' or 'training'.")
+    options = {"causal": bool(causal), "scale": scale, "training": kernel == "training"}
+    return call_op(_attention, device, None, q, k, v, mask, **options)

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from .._dtypes import BOOL, F32, I32
 from .._numerics.elementwise import decay, fused
-from .._numerics.rounding import narrow
+from .._numerics.rounding import narrow, past_ties
 from .._order.additions import add, load_term
 from .._order.axes import pad_axis
 from .._order.cube import contract
@@ -50,9 +50,17 @@ def _as_bias(mask: Array, keys: int) -> Array:
 
 
 def attend(
-    plan: Plan, q: Array, k: Array, v: Array, mask: Array | None, scale: float, causal: bool
+    plan: Plan,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    scale: float,
+    causal: bool,
+    rounds_away: bool,
 ) -> Array:
-    """The float32 result. There is at least one key."""
+    """The float32 result, ready to be narrowed. There is at least one key."""
+    to_be_narrowed = past_ties if rounds_away else lambda x: x
     over_keys, over_head, block_weights, block_values = plan.stages
     span = even_slices("attention", over_keys.form)
     if span.lanes > 1 or (isinstance(over_keys.form, Cut) and over_keys.form.merge != "chain"):
@@ -98,7 +106,9 @@ def attend(
             shrink = _rescaling(so_far.top, top)
             weight = sum_axis(weights, -1, block_weights.form)[..., None]
             own_values = lax.dynamic_slice_in_dim(v, first_key, block, -2)
-            value = contract(narrow(weights, q.dtype), own_values, block_values, load)
+            value = contract(
+                narrow(to_be_narrowed(weights), q.dtype), own_values, block_values, load
+            )
             return _Partial(
                 top,
                 add(fused("mul", so_far.weight, shrink), weight),
@@ -114,7 +124,7 @@ def attend(
         shrink = _rescaling(spans.top, jnp.max(spans.top, 0))
         weight = merge(fused("mul", spans.weight, shrink), 0, "chain")
         value = merge(fused("mul", spans.value, shrink), 0, "chain")
-        return jnp.where(weight == 0, 0, load_term(fused("div", value, weight)))
+        return jnp.where(weight == 0, 0, to_be_narrowed(load_term(fused("div", value, weight))))
 
     # The last chunk is shifted back to fit, so its first rows repeat those of the chunk before.
     firsts = np.minimum(np.arange(0, queries, chunk, dtype=I32), queries - chunk)

@@ -2,10 +2,11 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .._chips.device import Device
 from .._dtypes import F16, FLOATS, I32, U32, Spec, is_inexact
@@ -84,3 +85,18 @@ def cube_store(device: Device, operator: str, dtype: np.dtype) -> Load:
 
 def _through_float16(device: Device, x: Array) -> Array:
     return to_float32(narrow(to_float32(x), F16, device.saturates))
+
+
+def each_launch(
+    kernel: Callable[..., Array], operands: Sequence[Array], ranks: Sequence[int]
+) -> Array:
+    """Runs a kernel whose operands have these `ranks` over their leading axes, which broadcast."""
+    leading = np.broadcast_shapes(*(x.shape[:-rank] for x, rank in zip(operands, ranks)))
+    if not leading:
+        return kernel(*operands)
+    stacks = [
+        jnp.broadcast_to(x, leading + x.shape[-rank:]).reshape(math.prod(leading), *x.shape[-rank:])
+        for x, rank in zip(operands, ranks)
+    ]
+    results = lax.map(lambda items: kernel(*items), stacks)
+    return results.reshape(leading + results.shape[1:])

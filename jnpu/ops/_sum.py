@@ -27,13 +27,15 @@ from ._elementwise import cast, compute
 from ._kernels import finish, lie_last, require_modelled, scale_by_count, sum_dtype
 from ._op import Arrays, Context, Op, Specs
 
+_PROMISED_AS = {"rms_norm_backward": "weight_gradient", "batch_norm": "batch_norm"}
+
 
 @dataclasses.dataclass(frozen=True)
 class Sum(Op):
     """Sums over some axes, which stay in the result with size 1.
 
     Attributes:
-        name: "sum", "mean" or "rms_norm_backward".
+        name: "sum", "mean", or the op that it is part of.
         summed: negative axes, the last first.
         order: replaces the chip's.
     """
@@ -92,10 +94,10 @@ class Sum(Op):
 
     def claim(self, device: Device, operands: Specs) -> Claim | None:
         (x,) = operands
-        if not is_inexact(x.dtype):
+        # In pooling, each output has its own short sum.
+        if not is_inexact(x.dtype) or self.name == "avg_pool":
             return None
-        row = "weight_gradient" if self.name == "rms_norm_backward" else "sum"
-        return Claim(row, self._count(x), lie_last(self.summed))
+        return Claim(_PROMISED_AS.get(self.name, "sum"), self._count(x), lie_last(self.summed))
 
     def axes(self, operands: Specs) -> Axes:
         # A mean also counts its terms, so zeros among them are not harmless.
