@@ -32,6 +32,8 @@ from ._errors import MissingExtraError as MissingExtraError
 from ._errors import MissingKeyError as MissingKeyError
 from ._errors import RevealError as RevealError
 from ._errors import UnmodelledOpError as UnmodelledOpError
+from ._from_torch import from_torch as from_torch
+from ._from_torch import tensor_parallel as tensor_parallel
 from ._inspect import plan as plan
 from ._inspect import plans as plans
 from ._levels import measure_levels as measure_levels
@@ -45,7 +47,6 @@ from ._reveal import reveal as reveal
 from ._routes import routes as routes
 from ._sweep import Sweep as Sweep
 from ._sweep import sweep as sweep
-from ._torch import from_torch as from_torch
 
 __version__ = "0.2.0"
 

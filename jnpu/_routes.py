@@ -7,6 +7,7 @@ from ._chips.device import Device
 from ._dispatch.dispatch import dispatch
 from ._dispatch.launch import Launch
 from ._dispatch.settings import Settings
+from ._from_torch import Traceable, as_traceable
 from ._source import Source
 from ._walk.trace import as_jit_takes_it, split_call, trace
 
@@ -62,7 +63,7 @@ def routes(
     and a float32 division.
 
     Args:
-        fn: any JAX function.
+        fn: a JAX function, a PyTorch module, or a function from `from_torch`.
         args, kwargs: its inputs. Only shapes and dtypes are needed.
         device: the chip.
         everything: whether to list the ops on the AI Core too.
@@ -73,8 +74,8 @@ def routes(
         >>> [entry[:3] for entry in jnpu.routes(jax.numpy.sort, keys, device=jnpu.Device("910b"))]
         [('sort', ('int32',), 'aicpu')]
     """
-    settings = Settings.of(device)
-    call, arrays = split_call(fn, args, dict(kwargs or {}))
-    frame = trace(call, list(map(as_jit_takes_it, arrays))).frame
-    launches = dispatch(frame, settings).launches()
+    with as_traceable(Traceable(fn, args, dict(kwargs or {}), Settings.of(device))) as given:
+        call, arrays = split_call(given.fn, given.args, given.kwargs)
+        frame = trace(call, list(map(as_jit_takes_it, arrays))).frame
+        launches = dispatch(frame, given.settings).launches()
     return Placements.of(launch for launch in launches if everything or launch.engine != "aicore")

@@ -63,7 +63,7 @@ class Source(str):
 UNKNOWN = Source("<unknown>", 0, "?")
 
 
-def _inside(file: str, package: str) -> bool:
+def is_inside(file: str, package: str) -> bool:
     folders = getattr(sys.modules.get(package), "__path__", ())
     return any(file.startswith(folder + os.sep) for folder in folders)
 
@@ -71,11 +71,11 @@ def _inside(file: str, package: str) -> bool:
 @functools.cache
 def _is_users(file: str) -> bool:
     # The models that ship in transformers are what its users call their model; its helpers are not.
-    if _inside(file, "transformers"):
-        return _inside(file, "transformers.models")
+    if is_inside(file, "transformers"):
+        return is_inside(file, "transformers.models")
     if file.startswith((_STANDARD_LIBRARY, "<frozen")) and not file.startswith(_INSTALLED):
         return False
-    return not any(_inside(file, package) for package in _LIBRARIES)
+    return not any(is_inside(file, package) for package in _LIBRARIES)
 
 
 def _file_or_cell(file: str) -> str:

@@ -12,6 +12,7 @@ from .._dispatch.launch import Launch
 from .._dispatch.settings import PrimitiveOrName, Settings, Sharding
 from .._dispatch.site import Rule
 from .._errors import ArgumentError, InconsistencyError, whole_number
+from .._from_torch import Traceable, as_traceable
 from .._routes import Placements
 from .._source import with_line
 from .._walk.trace import as_jit_takes_it, split_call, trace
@@ -20,7 +21,7 @@ from .marks import default_in_axes, marked_axes
 from .render import AXES, unexamined
 from .report import Report
 from .survey import Survey
-from .tracing import BATCH, LENGTH, Growth, Tracer, at_one_size, live
+from .tracing import BATCH, LENGTH, Dimension, Growth, Tracer, at_one_size, live
 
 MAX_BATCH_LIMIT = 2**17
 MAX_LENGTH_LIMIT = 2**20
@@ -104,7 +105,7 @@ def audit(
     difference, and the vendor or the level's definition promises that there is none.
 
     Args:
-        fn: takes the whole batch.
+        fn: takes the whole batch. A JAX function, a PyTorch module, or one from `from_torch`.
         args, kwargs: an example of its inputs. Arrays can be `jax.ShapeDtypeStruct`s of any size.
         device: the chip and its level.
         in_axes: which axis of each input is the batch: one integer for all, a tuple as for
@@ -137,6 +138,18 @@ def audit(
         BATCH: whole_number("max_batch", max_batch, least=2, most=MAX_BATCH_LIMIT),
         LENGTH: whole_number("max_length", max_length, least=2, most=MAX_LENGTH_LIMIT),
     }
+    with as_traceable(Traceable(fn, args, keywords, settings)) as call:
+        return _audit(call, checked, in_axes, length_axes, largest)
+
+
+def _audit(
+    given_call: Traceable,
+    checked: tuple[str, ...],
+    in_axes: Any,
+    length_axes: Any,
+    largest: Mapping[Dimension, int],
+) -> Report:
+    fn, args, keywords, settings = given_call
     call, given = split_call(fn, args, keywords)
     arrays = list(map(as_jit_takes_it, given))
     marks = {}
@@ -168,7 +181,7 @@ def audit(
     trust = survey.trust(max(cures, default=0))
     return Report(
         function=getattr(fn, "__name__", type(fn).__name__),
-        device=str(device),
+        device=str(settings.device),
         checked=checked,
         max_batch=largest[BATCH] if BATCH in marks else None,
         findings=findings,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from .._compat import without_dead_code
 from .._dispatch.dispatch import Dispatched, dispatch, outline
 from .._dispatch.settings import Settings
-from .._errors import ArgumentError
+from .._errors import ArgumentError, LimitError
 from .._walk.frames import Frame, Node
 from .._walk.trace import Skeleton, aval_of, trace
 from .divergence import compare_at
@@ -182,6 +182,8 @@ class Tracer:
     def _compared(self, program: PairedProgram, sizes: Sizes, unit: int, largest: int) -> Growth:
         """Compares the traces at other sizes with the two that `program` holds."""
         top = _affordable(program, sizes, largest) // unit * unit
+        while top > 8 * sizes.large and isinstance(self._at(top), LimitError):
+            top = top // 8 // unit * unit
         if top and isinstance(self._at(top), Exception):
             limit = self.dimension.limited_by
             raise self._refusal(

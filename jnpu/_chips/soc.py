@@ -203,6 +203,15 @@ class AiCpuRules:
     scatter_above_indices: Threshold = 0
 
 
+@dataclasses.dataclass(frozen=True)
+class TorchRules:
+    """What torch_npu does on this chip."""
+
+    fused_attention: bool = False
+    exact_gelu: bool = False
+    lowers_float32: bool = False
+
+
 Cell = Literal[0, 1, 2, 3, "open", "never"]
 """The lowest level at which the vendor promises a property, or a public kernel shows it."""
 
@@ -290,6 +299,7 @@ class Soc:
     aicore: AiCoreDtypes
     aicpu: AiCpuRules
     promises: Promises = Promises()
+    torch: TorchRules = TorchRules()
 
     def basis(self, *fields: str) -> Basis:
         """How well a rule that reads these fields is known."""

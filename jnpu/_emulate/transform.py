@@ -10,6 +10,7 @@ import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from .. import _from_torch
 from .._chips.device import Device
 from .._compat import weakly_typed
 from .._dispatch.auto_sharding import cut_by_compiler, refuse_unknown_cuts
@@ -138,7 +139,8 @@ def emulate(
 
     Args:
         fn: a pure function of any pytrees. As under `jax.jit`, it is traced once for each set of
-            shapes. Leaves that are not arrays stay static.
+            shapes. Leaves that are not arrays stay static. Or a PyTorch module, or a function from
+            `from_torch`: the result then takes and gives arrays, and cannot be transformed.
         device: the chip and its level.
         key: names the run. Needed only if an op races, which happens only at level 0.
         levels: levels for `jax.named_scope` names or paths, such as `{"attn": 3}`.
@@ -157,10 +159,13 @@ def emulate(
     split_call(fn, (), {})  # Refuses what cannot be called.
     settings = Settings.of(device, levels, host, rules, sharding)
     words = run_key(key)
+    if function := _from_torch.torch_function(fn):
+        return _from_torch.emulated(function, settings, words)
 
     @functools.wraps(fn, updated=())
     def emulated(*args: P.args, **kwargs: P.kwargs) -> T:
         with located():
+            _from_torch.refuse_torch_tensors((args, kwargs))
             call, arrays = split_call(fn, args, kwargs)
             cut_inputs = cut_by_compiler(arrays)
             # Launches are logged while tracing, so turning the log on has to trace again.

@@ -15,14 +15,14 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from .._chips.device import Device, checked_device
-from .._dtypes import F16, F32, U32, Spec
+from .._dtypes import F16, F32, U32, Spec, as_dtype
 from .._errors import ArgumentError
 from .._source import located
 from ..ops._call import with_rank
 from ..ops._elementwise import cast, compute
 from ..ops._op import Context, broadcast
 from . import _formulas
-from ._arguments import Shape, checked_output, float32, known, unless_standard
+from ._arguments import Shape, checked_output, checked_shape, float32, known, unless_standard
 from ._strides import H20
 from ._words import advanced, as_int, join, offset_words, uint32_pair
 
@@ -31,8 +31,8 @@ _LINEAR_STEP = 12
 Path = Literal["aligned", "legacy", "composed"]
 """Which ops torch_npu calls: the strided ones, the V3 ones, or the V2 ones and then arithmetic."""
 
-Sampler = Callable[..., tuple[Array, int]]
-"""Gives the values, and how many elements it drew for them."""
+Sampler = Callable[..., tuple[Array, Any]]
+"""Gives the values, and how many elements it drew for them, or None if that does not matter."""
 
 
 @jax.tree_util.register_pytree_node_class
@@ -153,12 +153,31 @@ class Generator:
             raise ArgumentError("std must not be negative.")
         return self._draw(_normal, (means, deviations), out, device)
 
+    @located()
+    def bernoulli(
+        self, shape: Shape, p: ArrayLike = 0.5, *, device: Device, dtype: DTypeLike = "bool"
+    ) -> tuple[Array, Generator]:
+        """`Tensor.bernoulli_(p)`. Before the 950 it is assumed to be `rand < p`.
+
+        Args:
+            shape, dtype: of the values.
+            p: the chance of a 1: one float32, or one for each value.
+            device: the chip, which picks the stream.
+        """
+        out = Spec(checked_shape(shape), as_dtype(dtype))
+        chances = float32(p, "p", math.prod(out.shape))
+        if known(chances) and not np.all((np.asarray(chances) >= 0) & (np.asarray(chances) <= 1)):
+            raise ArgumentError("p must lie between 0 and 1.")
+        return _draw(self, (chances,), device, self._path(device), _bernoulli, out)
+
+    def _path(self, device: Device) -> Path:
+        path: Path = checked_device(device).soc.random.torch
+        return "legacy" if path == "aligned" and self.mode == 0 else path
+
     def _draw(
         self, sampler: Sampler, parameters: tuple[Any, Any], out: Spec, device: Device
     ) -> tuple[Array, Generator]:
-        path: Path = checked_device(device).soc.random.torch
-        if path == "aligned" and self.mode == 0:
-            path = "legacy"
+        path = self._path(device)
         if path == "aligned":
             parameters = unless_standard(*parameters)
         return _draw(self, parameters, device, path, sampler, out)
@@ -167,7 +186,7 @@ class Generator:
 @functools.partial(jax.jit, static_argnames=("path", "sampler", "out"))
 def _draw(
     generator: Generator,
-    parameters: tuple[Any, Any],
+    parameters: tuple[Any, ...],
     device: Device,
     path: Path,
     sampler: Sampler,
@@ -177,7 +196,8 @@ def _draw(
     # The linear ops take the offset as the high half of their counter, undivided.
     position = offset if path == "aligned" else join(np.zeros(2, U32), offset)
     values, drawn = sampler(Context(device), path, seed, position, *parameters, out)
-    step = H20.pieces(drawn, out.dtype)[1] if path == "aligned" else _LINEAR_STEP
+    counts_draws = path == "aligned" and drawn is not None
+    step = H20.pieces(drawn, out.dtype)[1] if counts_draws else _LINEAR_STEP
     return values, Generator.tree_unflatten(generator.mode, (seed, advanced(offset, step)))
 
 
@@ -218,3 +238,13 @@ def _normal(
         values = compute(context, "mul", values, cast(context, full(std), out.dtype))
     means = cast(context, jnp.broadcast_to(mean, out.shape), out.dtype)
     return compute(context, "add", values, means), math.prod(drawn.shape)
+
+
+def _bernoulli(
+    context: Context, path: Path, seed: Array, position: Array, p: Array, out: Spec
+) -> tuple[Array, None]:
+    if path == "aligned":
+        return _formulas.bernoulli(context, seed, position, p, out=out), None
+    fractions = _formulas.linear_uniform(context, seed, position, out=Spec(out.shape, F32))
+    chances = p.reshape(out.shape if p.size > 1 else ())
+    return (fractions < chances).astype(out.dtype), None

@@ -1,0 +1,1 @@
+"""PyTorch on the emulated chip. Importing anything here imports torch."""
