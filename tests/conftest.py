@@ -6,6 +6,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+import jnpu
+
 # Workers and subprocesses share one GPU, if there is one.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -31,3 +33,11 @@ def everyday_promotion():
     """For users' and libraries' code, which is not written for the strict settings."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
+
+
+@pytest.fixture
+def card():
+    """Installs a chip as PyTorch's "npu" device. Afterwards the switches are off again."""
+    yield jnpu.npu.install
+    jnpu.npu.install("ascend910b", level=0)
+    jnpu.npu.use_compatible_impl(False)

@@ -7,6 +7,7 @@ later ones; whether it does depends on its values, which the audit does not have
 from collections.abc import Sequence
 
 from .._axes import Action, Axes, Label
+from .._dtypes import is_inexact
 from .._order.order import cdiv
 from .._order.windows import Window
 from .._walk.signatures import windows_of
@@ -68,7 +69,9 @@ def may_look_ahead(step: PairedStep, axes: Axes, tracks: Sequence[Track]) -> boo
     if step.name != "gather" or not step.inputs[1].growing:
         return False
     along_tokens = any(axes.actions.get(axis) is Action.INDEX for axis in source.layouts)
-    return along_tokens and (source.masking, indices.masking) == (Masking.NONE, Masking.POSITIONS)
+    is_table = source.masking is Masking.POSITIONS or bool(step.inputs[0].constants)
+    holds_tokens = is_inexact(step.inputs[0].dtype) and not is_table
+    return along_tokens and holds_tokens and indices.masking is Masking.POSITIONS
 
 
 def _padded(step: PairedStep, axis: int, layout: Layout) -> Layout:

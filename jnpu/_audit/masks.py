@@ -24,7 +24,9 @@ def at_step(axes: Axes, tracks: Sequence[Track]) -> Masking:
     """A step that acts by place, as causal attention does, has a mask of its own."""
     if Action.PLACE in axes.actions.values():
         return Masking.MASKED
-    return max((track.masking for track in tracks), default=Masking.NONE)
+    masking = max((track.masking for track in tracks), default=Masking.NONE)
+    meets_data = any(track.layouts and track.masking is Masking.NONE for track in tracks)
+    return Masking.NONE if masking is Masking.POSITIONS and meets_data else masking
 
 
 def of_result(step: PairedStep, axes: Axes, result: PairedValue, masking: Masking) -> Masking:

@@ -192,7 +192,10 @@ class Traceable:
         places = (
             np.minimum(np.arange(new), old - 1) for new, old in zip(spec.shape, example.shape)
         )
-        return arrays.copied(example[np.ix_(*places)])
+        resized = np.array(example[np.ix_(*places)])
+        if example.min() == 0 and example.max() == 1 and resized.all():
+            resized.flat[0] = 0  # Models skip a mask that hides nothing, so it keeps some padding.
+        return arrays.from_numpy(resized)
 
     def _trace(self, tracing: Tracing, inputs: Any) -> Any:
         leaves, structure = jax.tree.flatten(inputs)
