@@ -91,14 +91,14 @@ class Traceable(NamedTuple):
 
 
 @contextlib.contextmanager
-def as_traceable(call: Traceable) -> Iterator[Traceable]:
+def as_traceable(call: Traceable, along_length: bool = False) -> Iterator[Traceable]:
     """A JAX call stays as it is. A PyTorch one is traced with true 64-bit types."""
     function = torch_function(call.fn)
     if function is None:
         refuse_torch_tensors((call.args, call.kwargs))
         yield call
         return
-    traceable = torch_side("functions").Traceable(function, call.settings, call.args, call.kwargs)
+    traceable = torch_side("functions").Traceable(function, call.settings, call.args, call.kwargs, unpadded=along_length)
     with jax.enable_x64(True):
         yield Traceable(
             traceable, *traceable.inputs, dataclasses.replace(call.settings, ops_are_rules=True)

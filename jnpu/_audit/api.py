@@ -21,7 +21,7 @@ from .marks import default_in_axes, marked_axes
 from .render import AXES, unexamined
 from .report import Report
 from .survey import Survey
-from .tracing import BATCH, LENGTH, Dimension, Growth, Tracer, at_one_size, live
+from .tracing import BATCH, LENGTH, Dimension, Tracer, at_one_size, live
 
 MAX_BATCH_LIMIT = 2**17
 MAX_LENGTH_LIMIT = 2**20
@@ -51,16 +51,12 @@ def _runnable_launches(dispatched: Dispatched) -> list[Launch]:
     return launches
 
 
-def _notes(growths: Sequence[Growth], launches: Sequence[Launch]) -> list[str]:
-    collectives = (
-        launch for launch in launches if launch.op and launch.op.across_ranks and launch.claims
-    )
-    notes = [growth.note for growth in growths]
-    for launch in collectives:
-        notes.append(
-            f"The bits of the {launch.name} at {launch.source} depend on the number of ranks."
-        )
-    return list(dict.fromkeys(notes))
+def collective_notes(launches: Sequence[Launch]) -> list[str]:
+    return [
+        f"The bits of the {launch.name} at {launch.source} depend on the number of ranks."
+        for launch in launches
+        if launch.op and launch.op.across_ranks and launch.claims
+    ]
 
 
 def _sentences(trust: Sequence[Trust]) -> tuple[str, ...]:
@@ -138,7 +134,7 @@ def audit(
         BATCH: whole_number("max_batch", max_batch, least=2, most=MAX_BATCH_LIMIT),
         LENGTH: whole_number("max_length", max_length, least=2, most=MAX_LENGTH_LIMIT),
     }
-    with as_traceable(Traceable(fn, args, keywords, settings)) as call:
+    with as_traceable(Traceable(fn, args, keywords, settings), length_axes is not None) as call:
         return _audit(call, checked, in_axes, length_axes, largest)
 
 
@@ -176,22 +172,30 @@ def _audit(
     if not any(growth.program for growth in growths):
         survey.add(at_one_size(dispatched), checked[:1])
 
-    findings = tuple(survey.findings())
-    cures = [finding.cure or 0 for finding in findings]
-    trust = survey.trust(max(cures, default=0))
-    return Report(
+    notes = [*(growth.note for growth in growths), *collective_notes(launches)]
+    return report_of(
+        survey,
+        launches,
         function=getattr(fn, "__name__", type(fn).__name__),
         device=str(settings.device),
         checked=checked,
         max_batch=largest[BATCH] if BATCH in marks else None,
+        max_length=largest[LENGTH] if LENGTH in marks else None,
+        notes=tuple(dict.fromkeys(notes)),
+        unexamined=tuple(unexamined(checked)),
+    )
+
+
+def report_of(survey: Survey, launches: Sequence[Launch], **fields: Any) -> Report:
+    findings = tuple(survey.findings())
+    trust = survey.trust(max((finding.cure or 0 for finding in findings), default=0))
+    return Report(
         findings=findings,
         fallbacks=tuple(Placements.of(each for each in launches if each.engine == "aicpu")),
         host=tuple(Placements.of(each for each in launches if each.engine == "host")),
         assumptions=_sentences(trust),
-        notes=tuple(_notes(growths, launches)),
-        max_length=largest[LENGTH] if LENGTH in marks else None,
         by_definition=tuple(dict.fromkeys(each.op for each in trust if each.by_definition)),
-        unexamined=tuple(unexamined(checked)),
+        **fields,
     )
 
 

@@ -1,6 +1,7 @@
 """Findings whose cause is the function itself, which no level cures."""
 
 from .._source import UNKNOWN
+from .._walk.frames import Node
 from ..ops._op import op_p
 from .finding import PROGRAM, Finding
 from .flow import Suspect
@@ -40,6 +41,10 @@ _ALONG_THE_LENGTH = {
 }
 
 
+def _name(node: Node) -> str:
+    return node.params["op"].name if node.eqn.primitive is op_p else node.name
+
+
 def coupling_findings(
     suspects: list[Suspect], growth: Growth, check: tuple[str, ...]
 ) -> list[Finding]:
@@ -61,7 +66,7 @@ def coupling_findings(
         arrays = map(Growing.of, step.inputs or step.outputs)
         finding = Finding(
             axis,
-            node.params["op"].name if node.eqn.primitive is op_p else node.name,
+            _name(node),
             node.source,
             " ".join(array.text(growth.sizes, growth.dimension.symbol) for array in arrays),
             cause,
@@ -82,4 +87,6 @@ def divergence_finding(divergence: Divergence, growth: Growth, axis: str) -> Fin
     )
     if node is None:
         return Finding(axis, "result", UNKNOWN, "", cause, PROGRAM, None, sizes)
-    return Finding(axis, node.name, node.source, "", cause, PROGRAM, None, sizes, scope=node.scope)
+    return Finding(
+        axis, _name(node), node.source, "", cause, PROGRAM, None, sizes, scope=node.scope
+    )

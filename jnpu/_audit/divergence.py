@@ -174,6 +174,8 @@ def compare_at(
     for ours, theirs in itertools.zip_longest(expected, found):
         if not (ours and theirs) or ours.description != theirs.description:
             candidates = [entry.node for entry in (theirs, ours) if entry and entry.node]
+            # A weight's placeholder says less than the step that the other trace has there.
+            candidates.sort(key=lambda node: node.name == "empty")
             raise Mismatch(next(iter(candidates), None))
         for both in zip(ours.constants, theirs.constants):
             value, other_value = both

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .._walk.frames import Node
+from .._source import Source
 from .couplings import coupling_findings, divergence_finding
 from .finding import UNPROMISED, Finding
 from .flow import Flow, Suspect
@@ -13,21 +13,26 @@ from .tracing import Divergence, Growth
 from .uses import Use
 
 
+class Place(NamedTuple):
+    """A line, the scope of its first use, and how many steps share it."""
+
+    source: Source
+    scope: str
+    steps: int
+
+
 class _Placed(NamedTuple):
-    """A reduction that reaches a result, with the first of the steps that share its line."""
+    """A reduction that reaches a result, and where it stands."""
 
     use: Use
-    node: Node
-    steps: int
+    place: Place
     judge: Judge
 
     def findings(self, level: int = 0) -> Iterator[Finding]:
         """At its own level, or at `level` if that is higher."""
+        source, scope, steps = self.place
         for finding in self.judge.findings(self.at_least(level)):
-            node = self.node
-            yield dataclasses.replace(
-                finding, source=node.source, scope=node.scope, count=self.steps
-            )
+            yield dataclasses.replace(finding, source=source, scope=scope, count=steps)
 
     def at_least(self, level: int) -> Use:
         device = self.use.device
@@ -58,7 +63,10 @@ class Survey:
         judge = Judge(check, growth.examined, growth.dimension.symbol)
         for cause, step, _, steps in suspects:
             if isinstance(cause, Use):
-                self._uses.append(_Placed(cause, step.node, len(steps), judge))
+                self.add_use(cause, Place(step.node.source, step.node.scope, len(steps)), judge)
+
+    def add_use(self, use: Use, place: Place, judge: Judge) -> None:
+        self._uses.append(_Placed(use, place, judge))
 
     def findings(self) -> list[Finding]:
         """Those that can be shown first. If they all have a cure, the highest one passes."""

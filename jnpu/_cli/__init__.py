@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 from .._errors import Error
 from .._levels import measure_levels
-from . import audit, chips, dumps, selfcheck, streams
+from . import audit, chips, dumps, run, selfcheck, streams
 from .arguments import add_device_options, add_soc_option, soc_from
 from .status import Status
 
-Command = Callable[[argparse.Namespace], Status]
+Command = Callable[[argparse.Namespace], int]
 
 
 def _demo(options: argparse.Namespace) -> Status:
@@ -24,9 +24,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(name: str, run: Command, summary: str) -> argparse.ArgumentParser:
-        subparser = commands.add_parser(name, help=summary, description=run.__doc__ or summary)
-        subparser.set_defaults(run=run)
+    def add(name: str, action: Command, summary: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=action.__doc__ or summary)
+        subparser.set_defaults(run=action)
         return subparser
 
     command = add("demo", _demo, "measure what each deterministic level cures")
@@ -39,7 +39,11 @@ def _parser() -> argparse.ArgumentParser:
     chips.add_route_options(command)
     add_soc_option(command, default=None)
 
-    command = add("audit", audit.run, "name the lines of a JAX function that break consistency")
+    command = add("run", run.run, "run a PyTorch script that was written for torch_npu")
+    add_device_options(command)
+    run.add_options(command)
+
+    command = add("audit", audit.run, "name the lines of a function that break consistency")
     audit.add_options(command)
     add_device_options(command)
 

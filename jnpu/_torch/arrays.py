@@ -34,22 +34,26 @@ def is_inexact(dtype: torch.dtype) -> bool:
 
 
 @functools.cache
-def _is_foreign(dtype: np.dtype) -> bool:
+def is_foreign(dtype: np.dtype) -> bool:
     """Whether NumPy itself lacks it, as it does bfloat16."""
     return is_float(dtype) and dtype.type not in (np.float16, np.float32, np.float64)
 
 
+def as_plain_numpy(host: torch.Tensor) -> np.ndarray:
+    """A view of a CPU tensor, as integers if NumPy lacks its dtype."""
+    if is_foreign(numpy_dtype(host.dtype)):
+        return host.view(_SAME_WIDTH[host.itemsize]).numpy()
+    return host.numpy(force=True)
+
+
 def to_numpy(host: torch.Tensor) -> np.ndarray:
     """A view of a CPU tensor."""
-    dtype = numpy_dtype(host.dtype)
-    if _is_foreign(dtype):
-        return host.view(_SAME_WIDTH[dtype.itemsize]).numpy().view(dtype)
-    return host.numpy(force=True)
+    return as_plain_numpy(host).view(numpy_dtype(host.dtype))
 
 
 def from_numpy(array: np.ndarray) -> torch.Tensor:
     """A view of a writable array."""
-    if _is_foreign(array.dtype):
+    if is_foreign(array.dtype):
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(torch_dtype(array.dtype))
     return torch.from_numpy(array)
 

@@ -5,10 +5,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._errors import DtypeError
+from .._order.order import cdiv, power_of_two_at_least
 from .._plan.routing import route_cast
 from . import arrays, private, session
 from .dispatch import by_rule, composite, dispatch, exactly, host_of, launch
@@ -18,6 +20,8 @@ from .tensor import NPU, NpuTensor
 
 _WIDEST_HEAD = 512
 _FEWEST_KEY_SLOTS = 256
+_QUERIES_IN_A_BAND = 128
+_MOST_BANDS = 4
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 # Ops that stay whole. Autograd would otherwise cut them up first, in ways that follow the shapes.
@@ -63,6 +67,13 @@ def _fuses(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     return bool(takes_width and takes_dtype and groups_heads and takes_mask)
 
 
+def _repeated_heads(x: Tensor, heads: int) -> Tensor:
+    batch, own_heads, *rest = x.shape
+    if own_heads == heads:
+        return x
+    return x[:, :, None].expand(-1, -1, heads // own_heads, -1, -1).reshape(batch, heads, *rest)
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -81,6 +92,8 @@ def attention(
     if _fuses(q, k, v, attn_mask) and not dropout_p:
         # A lone key is seen either way. Saying so keeps a one-token call's trace like the others.
         lone_key = attn_mask is None and k.shape[-2] == q.shape[-2] == 1
+        if session.current().tracing:  # Likewise, whether or not the model repeats shared heads.
+            k, v = (_repeated_heads(x, q.shape[1]) for x in (k, v))
         return own.attention(q, k, v, attn_mask, is_causal or lone_key, scale)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=q.dtype).masked_fill(~attn_mask, -math.inf)
@@ -104,15 +117,39 @@ def _attend_to_a_growing_cache(
     """Hidden slots change no bits in this kernel, so a few cache sizes can serve all lengths."""
     now = session.current()
     keys = k.shape[-2]
-    if now.tracing or now.listener or causal or not 0 < q.shape[-2] < keys:
+    if now.tracing or now.listener:
         return NotImplemented
-    spare = max(_FEWEST_KEY_SLOTS, 2 ** math.ceil(math.log2(keys))) - keys
-    visible = torch.ones(keys, dtype=torch.bool) if mask is None else host_of(mask)
-    visible = visible.expand(*visible.shape[:-1], keys)
-    pad = torch.nn.functional.pad
-    padded = pad(host_of(k), (0, 0, 0, spare)), pad(host_of(v), (0, 0, 0, spare))
-    operands = map(NpuTensor, (*padded, pad(visible, (0, spare))))
-    return launch(own.attention.default, (q, *operands, False, scale), {})
+    if causal and mask is None and q.shape[-2] == keys >= 2 * _QUERIES_IN_A_BAND:
+        return _attend_in_bands(q, k, v, scale)
+    if causal or not 0 < q.shape[-2] < keys:
+        return NotImplemented
+    slots = max(_FEWEST_KEY_SLOTS, power_of_two_at_least(keys))
+    visible = np.ones(keys, bool) if mask is None else arrays.to_numpy(host_of(mask))
+    visible = np.broadcast_to(visible, (*visible.shape[:-1], keys))
+    k, v = (_with_spare_slots(arrays.to_numpy(host_of(x)), -2, slots) for x in (k, v))
+    arguments = q, k, v, _with_spare_slots(visible, -1, slots), False, scale
+    return launch(own.attention.default, arguments, {})
+
+
+def _attend_in_bands(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    """For the same reason, a band of queries need not read the keys after its last."""
+    tokens = q.shape[-2]
+    height = max(_QUERIES_IN_A_BAND, cdiv(tokens, _MOST_BANDS))
+    bands = []
+    for start in range(0, tokens, height):
+        end = min(start + height, tokens)
+        visible = NpuTensor(torch.from_numpy(np.tri(end - start, end, start, bool)))
+        arguments = q[..., start:end, :], k[..., :end, :], v[..., :end, :], visible, False, scale
+        bands.append(launch(own.attention.default, arguments, {}))
+    return torch.cat(bands, -2)
+
+
+def _with_spare_slots(values: np.ndarray, axis: int, slots: int) -> NpuTensor:
+    shape = list(values.shape)
+    shape[axis] = slots
+    padded = np.zeros(shape, values.dtype)
+    padded[tuple(map(slice, values.shape))] = values
+    return NpuTensor(arrays.from_numpy(padded))
 
 
 # Copies and casts

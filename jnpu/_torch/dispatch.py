@@ -23,6 +23,7 @@ Keywords = dict[str, Any]
 COMPOSITES: dict[private.Op, Callable[..., Any]] = {}
 """Ops that are written in other ops. One may return NotImplemented, to leave a call alone."""
 
+_CONTAINERS = (list, tuple, dict)
 _TAKE_CPU_INDICES = ("index", "_unsafe_index", *WRITE_BY_INDEX[:3])
 # fmt: off
 _COPIES = frozenset({
@@ -72,16 +73,22 @@ def map_tensors(function: Callable[[Any], Any], values: Any) -> Any:
     """Applies `function` to the tensors in an op's arguments or results."""
     if isinstance(values, torch.Tensor):
         return function(values)
-    if isinstance(values, list | tuple):
-        return [map_tensors(function, value) for value in values]
+    if not isinstance(values, _CONTAINERS):
+        return values
     if isinstance(values, dict):
         return {name: map_tensors(function, value) for name, value in values.items()}
-    return values
+    return [map_tensors(function, value) for value in values]
 
 
 def tensors_in(values: Any) -> list[Any]:
-    found: list[Any] = []
-    map_tensors(found.append, values)
+    if isinstance(values, torch.Tensor):
+        return [values]
+    found = []
+    for value in values if isinstance(values, list | tuple) else ():
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, _CONTAINERS):
+            found += tensors_in(list(value.values()) if isinstance(value, dict) else value)
     return found
 
 

@@ -60,11 +60,14 @@ def _always_exact(op: private.Op) -> bool:
     return name in _EXACT
 
 
+_base_name = functools.cache(private.base_name)
+
+
 def is_exact(op: private.Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether the op rounds nothing even on floats."""
     if _always_exact(op):
         return True
-    name = private.base_name(op)
+    name = _base_name(op)
     if name in ("abs", "sgn"):
         return not args[0].is_complex()
     if name in WRITE_BY_INDEX:

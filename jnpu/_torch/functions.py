@@ -18,7 +18,7 @@ from .._errors import ArgumentError
 from .._walk.trace import is_array
 from . import arrays, backend, kernels, private, session
 from .composites import on_device
-from .session import Session, Target
+from .session import Session, Target, target_of
 from .tensor import NPU, NpuTensor
 from .tracing import Line, Tracing
 
@@ -77,14 +77,11 @@ def _running(now: Session, settings: Settings) -> Iterator[_Adopting]:
 
 
 def _targets(settings: Settings) -> Callable[[str], Target]:
-    plain = dataclasses.replace(settings, levels=(), ops_are_rules=True)
-
     @functools.cache
     def target(scope: str) -> Target:
         level = settings.level_in(scope)
-        if level is None:
-            return Target(plain)
-        return Target(dataclasses.replace(plain, device=plain.device.at_level(level)))
+        device = settings.device if level is None else settings.device.at_level(level)
+        return target_of(dataclasses.replace(settings, device=device))
 
     return target
 
@@ -155,8 +152,10 @@ class Traceable:
     """
 
     def __init__(
-        self, function: Callable[..., Any], settings: Settings, args: Any, kwargs: Any
+        self, function: Callable[..., Any], settings: Settings, args: Any, kwargs: Any, unpadded: bool
     ) -> None:
+        """With `unpadded`, masks hide nothing: a lone token with padding takes a path of its own."""
+        self._unpadded = unpadded
         self._function = function
         self._settings = settings
         self._minding: dict[Line, bool] = {}
@@ -193,7 +192,10 @@ class Traceable:
             np.minimum(np.arange(new), old - 1) for new, old in zip(spec.shape, example.shape)
         )
         resized = np.array(example[np.ix_(*places)])
-        if example.min() == 0 and example.max() == 1 and resized.all():
+        is_mask = (example.min(), example.max()) == (0, 1)
+        if is_mask and self._unpadded:
+            resized[...] = 1
+        elif is_mask and resized.all():
             resized.flat[0] = 0  # Models skip a mask that hides nothing, so it keeps some padding.
         return arrays.from_numpy(resized)
 

@@ -18,7 +18,7 @@ from .._dispatch.settings import Settings
 from .._errors import ArgumentError, UnmodelledOpError
 from . import backend, card, session, transfer
 from .sampling import NpuGenerator
-from .session import Session, Target
+from .session import Session, Target, target_of
 from .tensor import NPU
 
 _TORCH_GENERATOR = torch.Generator
@@ -84,12 +84,11 @@ def _take_over() -> None:
     npu.share_switch(torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms)
 
 
-@functools.lru_cache(maxsize=256)
 def _target(chip: Device, level: int, hf32: bool, conv_hf32: bool, compatible: bool) -> Target:
     can_round = chip.soc.cube.hf32_bits > 0 and chip.precision != "force_fp16"
     flags = {"hf32": hf32 and can_round, "conv_hf32": conv_hf32 and can_round}
     device = dataclasses.replace(chip, level=level, **flags)
-    return Target(dataclasses.replace(Settings.of(device), ops_are_rules=True), compatible)
+    return target_of(Settings.of(device), compatible)
 
 
 def install(chip: Device, run: tuple[int, int]) -> None:
@@ -98,9 +97,11 @@ def install(chip: Device, run: tuple[int, int]) -> None:
     card.matmul.allow_hf32 = chip.hf32
     card.conv.allow_hf32 = chip.conv_hf32 is not False
 
+    target_for = functools.cache(functools.partial(_target, chip))
+
     def target(scope: str) -> Target:
         flags = card.matmul.allow_hf32, card.conv.allow_hf32, npu.are_compatible_impl_enabled()
-        return _target(chip, npu.level_now(), *flags)
+        return target_for(npu.level_now(), *flags)
 
     session.install(Session(target, run))
     # On this thread a backward pass sees the user's own lines, and its launches keep one order.

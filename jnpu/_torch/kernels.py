@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from .._dispatch.dispatch import dispatch
 from .._dispatch.launch import Launch
 from .._dtypes import F64, I64, U32, Spec
 from .._emulate.interpreter import Interpreter
+from .._numerics.rounding import bits
 from .._walk.frames import Frame
 from ..ops._op import missing_key
 from . import arrays, private
@@ -102,6 +103,8 @@ class Kernel:
             program, shapes = jax.make_jaxpr(function, return_shape=True)(*self._types)
             self._dispatched = dispatch(Frame(program), target.settings)
         self.structure = jax.tree.structure(shapes)
+        self.dtypes = [arrays.torch_dtype(each.dtype) for each in jax.tree.leaves(shapes)]
+        self._has_64_bits = any(each.dtype.itemsize >= 8 for each in self._types)
         self.launches: list[Launch] = list(self._dispatched.launches())
         racing = (each for each in self.launches if each.op and each.claims and each.plan.races)
         self.racing = next(racing, None)
@@ -109,7 +112,9 @@ class Kernel:
     @functools.cached_property
     def _compiled(self) -> Callable[..., list[jax.Array]]:
         def run(key: jax.Array, *operands: jax.Array) -> list[jax.Array]:
-            return Interpreter(self._dispatched, key).run(self._dispatched.program, operands)
+            results = Interpreter(self._dispatched, key).run(self._dispatched.program, operands)
+            # NumPy reads its own dtypes straight from JAX's memory, and the others slowly.
+            return [bits(x) if arrays.is_foreign(x.dtype) else x for x in results]
 
         with torch_types(), jax.default_device(jax.devices("cpu")[0]), jax.disable_jit(False):
             return jax.jit(run).lower(_NO_KEY, *self._types).compile()
@@ -121,72 +126,64 @@ class Kernel:
                 raise missing_key(self.racing.plan)
             key = session.next_key()
         compiled = self._compiled
-        with jax.enable_x64(True):
+        with jax.enable_x64(True) if self._has_64_bits else contextlib.nullcontext():
             return compiled(key, *operands)
 
 
 kernel_for = functools.lru_cache(maxsize=2**14)(Kernel)
 
 
-class _Launcher(NamedTuple):
-    """How one call is handed to a kernel.
+class _Launcher:
+    """Hands the calls of one signature to their kernel."""
 
-    Attributes:
-        shape: that of an elementwise result, if the kernel takes padded vectors of `padded_size`.
-    """
+    def __init__(
+        self, op: private.Op, rule: Rule, signature: Signature, target: Target, default: torch.dtype
+    ) -> None:
+        self._places = tuple(signature.places())
+        results = results_of(op, signature, default) if rule.typed_by_torch else None
+        self._shape = results[0].shape if rule.pointwise and results else ()
+        self._size = math.prod(self._shape)
+        self._padded_size = next((size for size in _PADDED_SIZES if self._size <= size), 0)
+        if results and self._shape and self._padded_size:
+            signature = signature.flattened(self._padded_size)
+            results = tuple(Spec((self._padded_size,), result.dtype) for result in results)
+        else:
+            self._padded_size = 0
+        self._kernel = kernel_for(rule, signature, results, target)
 
-    kernel: Kernel
-    places: tuple[Slot | Number, ...]
-    shape: tuple[int, ...] | None = None
-    padded_size: int = 0
+    def _staged(self, operand: Any, place: Slot | Number) -> Any:
+        """JAX reads a contiguous, aligned array where it lies, so weights are not copied."""
+        if isinstance(place, Number):
+            return operand
+        if not (self._padded_size and place.shape):
+            return arrays.to_numpy((operand.mT if place.transposed else operand).contiguous())
+        values = arrays.as_plain_numpy(operand)
+        padded = np.empty(self._padded_size, values.dtype)
+        padded[: self._size].reshape(self._shape)[...] = values
+        padded[self._size :] = 1  # So that no integer is divided by zero.
+        return padded.view(arrays.numpy_dtype(place.dtype))
+
+    def _result(self, output: jax.Array, dtype: torch.dtype) -> torch.Tensor:
+        values = np.asarray(output)
+        if self._padded_size:
+            values = values[: self._size].reshape(self._shape)
+        # Nothing else holds a large result, so PyTorch may have its memory.
+        is_large = values.size > _PADDED_SIZES[-1]
+        tensor = torch.from_dlpack(output) if is_large else torch.from_numpy(values.copy())
+        return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+    def __call__(self, session: Session, hosts: Sequence[Any]) -> Any:
+        kernel = self._kernel
+        outputs = kernel(session, list(map(self._staged, hosts, self._places)))
+        return kernel.structure.unflatten(map(self._result, outputs, kernel.dtypes))
 
 
-@functools.lru_cache(maxsize=2**14)
-def _launcher(rule: Rule, signature: Signature, results: Results, target: Target) -> _Launcher:
-    places = tuple(signature.places())
-    if rule.pointwise and results and results[0].shape:
-        shape = results[0].shape
-        for size in _PADDED_SIZES:
-            if math.prod(shape) <= size:
-                flat_results = tuple(Spec((size,), result.dtype) for result in results)
-                kernel = kernel_for(rule, signature.flattened(size), flat_results, target)
-                return _Launcher(kernel, places, shape, size)
-    return _Launcher(kernel_for(rule, signature, results, target), places)
-
-
-def _staged(operand: Any, place: Slot | Number, launcher: _Launcher) -> Any:
-    """JAX reads a contiguous, aligned array where it lies, so weights are not copied."""
-    if isinstance(place, Number):
-        return operand
-    values = arrays.to_numpy(operand.mT if place.transposed else operand)
-    if launcher.shape is None or not place.shape:
-        return values if values.flags.c_contiguous else arrays.to_numpy(_contiguous(operand, place))
-    # The padding is ones, so that no integer is divided by zero.
-    padded = np.ones(launcher.padded_size, values.dtype)
-    padded[: math.prod(launcher.shape)].reshape(launcher.shape)[...] = values
-    return padded
-
-
-def _contiguous(host: torch.Tensor, place: Slot) -> torch.Tensor:
-    return (host.mT if place.transposed else host).contiguous()
+_launcher_for = functools.lru_cache(maxsize=2**14)(_Launcher)
 
 
 def run(
     session: Session, op: private.Op, rule: Rule, signature: Signature, hosts: Sequence[Any]
 ) -> Any:
     """The rule's results as CPU tensors."""
-    results = expected_results(op, rule, signature)
-    launcher = _launcher(rule, signature, results, session.target(session.scope))
-    staged = [_staged(host, place, launcher) for host, place in zip(hosts, launcher.places)]
-    outputs = launcher.kernel(session, staged)
-    if launcher.shape is None:
-        tensors = list(map(_adopted, outputs))
-    else:
-        size = math.prod(launcher.shape)
-        tensors = [arrays.copied(np.asarray(x)[:size].reshape(launcher.shape)) for x in outputs]
-    return launcher.kernel.structure.unflatten(tensors)
-
-
-def _adopted(result: jax.Array) -> torch.Tensor:
-    """Nothing else holds a large result, so PyTorch may have its memory."""
-    return torch.from_dlpack(result) if result.size > _PADDED_SIZES[-1] else arrays.copied(result)
+    target = session.target(session.scope)
+    return _launcher_for(op, rule, signature, target, torch.get_default_dtype())(session, hosts)

@@ -4,7 +4,6 @@ Uniform and normal values follow the chip's published streams, and so do Bernoul
 family. How the other samplers use those is assumed.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -138,18 +137,24 @@ def _exponential(x: Tensor, rate: float = 1, generator: Any = None) -> Tensor:
     return copy_(x, torch.log(fractions.clamp(max=1 - 2.0**-24)) * (-1 / rate))
 
 
+def _most_whole_numbers(dtype: torch.dtype) -> int:
+    """How many the dtype holds exactly, from 0 up."""
+    if dtype.is_floating_point:
+        return int(2 / torch.finfo(dtype).eps) + 1
+    return 2 if dtype == torch.bool else torch.iinfo(dtype).max + 1
+
+
 @composite(getattr(aten.random_, "from"))
 def _integers(x: Tensor, low: int, high: int | None, generator: Any = None) -> Tensor:
     """The remainder of 62 random bits."""
-    if high is None:
-        digits = -math.log2(torch.finfo(x.dtype).eps / 2) if x.is_floating_point() else None
-        largest = (
-            1 if x.dtype == torch.bool else 2 ** int(digits) if digits else torch.iinfo(x.dtype).max
-        )
-        high = largest + 1
-    words = (_fractions((3, *x.shape), generator) * 2**21).long()
-    bits = (words[0] // 2 * 2**21 + words[1]) * 2**21 + words[2]
-    return copy_(x, bits % min(high - low, 2**62) + low)
+    high = _most_whole_numbers(x.dtype) if high is None else high
+    with session.current().unheard():
+        return copy_(x, _random_bits(x.shape, generator) % min(high - low, 2**62) + low)
+
+
+def _random_bits(shape: Sequence[int], generator: Any) -> Tensor:
+    words = (_fractions((3, *shape), generator) * 2**21).long()
+    return (words[0] // 2 * 2**21 + words[1]) * 2**21 + words[2]
 
 
 @composite(aten.random_.to, aten.random_.default)

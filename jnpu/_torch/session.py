@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -21,8 +22,11 @@ if TYPE_CHECKING:
     from .tracing import Tracing
 
 
-class Target(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Target:
     """All that decides what a rule computes, apart from its arguments.
+
+    Every op hashes one, so they are compared by identity. `target_of` makes one of each kind.
 
     Attributes:
         compatible: whether torch_npu's compatible implementations are on.
@@ -34,6 +38,11 @@ class Target(NamedTuple):
     @property
     def device(self) -> Device:
         return self.settings.device
+
+
+@functools.lru_cache(maxsize=1024)
+def target_of(settings: Settings, compatible: bool = False) -> Target:
+    return Target(dataclasses.replace(settings, levels=(), ops_are_rules=True), compatible)
 
 
 Listener = Callable[[Sequence[Launch]], None]
@@ -63,6 +72,16 @@ class Session:
         assert self.run is not None
         self.races_run += 1
         return np.random.SeedSequence([*self.run, self.races_run]).generate_state(2, U32)
+
+    @contextlib.contextmanager
+    def unheard(self) -> Iterator[None]:
+        """For steps that are jnpu's way to get a result, and that a card would not launch."""
+        listener = self.listener
+        self.listener = None
+        try:
+            yield
+        finally:
+            self.listener = listener
 
     @contextlib.contextmanager
     def following_modules(self, seen: set[str] | None = None) -> Iterator[None]:

@@ -27,6 +27,8 @@ from ._elementwise import cast, compute
 from ._kernels import finish, lie_last, require_modelled, scale_by_count, sum_dtype
 from ._op import Arrays, Context, Op, Specs
 
+# A window has its own short sum, and a norm's statistics are judged with the norm.
+_FIXED_BY_THEIR_KERNELS = ("avg_pool", "norm_statistics")
 _PROMISED_AS = {"rms_norm_backward": "weight_gradient", "batch_norm": "batch_norm"}
 
 
@@ -94,8 +96,7 @@ class Sum(Op):
 
     def claim(self, device: Device, operands: Specs) -> Claim | None:
         (x,) = operands
-        # In pooling, each output has its own short sum.
-        if not is_inexact(x.dtype) or self.name == "avg_pool":
+        if not is_inexact(x.dtype) or self.name in _FIXED_BY_THEIR_KERNELS:
             return None
         return Claim(_PROMISED_AS.get(self.name, "sum"), self._count(x), lie_last(self.summed))
 

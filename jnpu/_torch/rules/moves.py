@@ -249,10 +249,18 @@ def _scatter(method: str) -> Callable[..., Array]:
         x, index = jnp.atleast_1d(x, index)
         # Writing one value twice cannot race.
         is_one_value = jnp.ndim(updates) == 0 and method == "set"
-        if jnp.ndim(updates):
-            updates = corner(updates, index.shape)
-        write = getattr(x.at[every_axis(index, dim)], method)
-        return write(jnp.asarray(updates, x.dtype), unique_indices=is_one_value)
+        updates = corner(updates, index.shape) if jnp.ndim(updates) else updates
+        updates = jnp.broadcast_to(jnp.asarray(updates, x.dtype), index.shape)
+        others = [axis for axis in range(x.ndim) if axis != dim % x.ndim]
+        if any(index.shape[axis] != x.shape[axis] for axis in others):
+            return getattr(x.at[every_axis(index, dim)], method)(updates)
+
+        def along_one_row(row: Array, places: Array, values: Array) -> Array:
+            return getattr(row.at[places], method)(values, unique_indices=is_one_value)
+
+        along_every_row = jnp.vectorize(along_one_row, signature="(n),(m),(m)->(n)")
+        rows = along_every_row(*(jnp.moveaxis(each, dim, -1) for each in (x, index, updates)))
+        return jnp.moveaxis(rows, -1, dim)
 
     return scatter
 

@@ -10,7 +10,9 @@ from jax import Array, lax
 from ... import ops
 from ..._dtypes import F32
 from ..._errors import ArgumentError
+from ..._plan.reductions import norm_stages
 from ...ops import _batch_norm
+from ...ops._sum import sum_over
 from .reductions import total
 from .table import Call, aten, rule, wide
 
@@ -30,9 +32,15 @@ def layer_norm(
     """Only the backward pass reads the two statistics."""
     rows = _as_rows(x, shape)
     gamma, beta = (None if each is None else each.ravel() for each in (gamma, beta))
-    centre = _row_mean(call, rows)
+    width = rows.shape[-1]
+    order = norm_stages(call.device, width, centres=True)[0].order
+
+    def statistic(terms: Array) -> Array:
+        return sum_over(call.context, terms, [-1], "norm_statistics", F32, order) * (1 / max(width, 1))
+
+    centre = statistic(rows)
     centred = wide(rows) - centre
-    scale = 1 / lax.sqrt(_row_mean(call, centred * centred) + eps)
+    scale = 1 / lax.sqrt(statistic(centred * centred) + eps)
     return ops.layer_norm(rows, gamma, beta, eps=eps, device=call.device), centre, scale
 
 
