@@ -42,10 +42,18 @@ def by_pairs(items: Sequence[Item], combine: Callable[[Item, Item], Item]) -> It
     return items[0]
 
 
+CHAIN = 4
+"""How many consecutive terms of a step are added left to right, before those sums go by pairs."""
+
+
+def chained(terms: Sequence[Array]) -> Array:
+    return functools.reduce(lax.add, terms)
+
+
 def wide_step(accumulator: Array, terms: Sequence[Array]) -> Array:
     """Adds float64 terms to a float32 accumulator as one wide sum, rounded once.
 
     The fixed float64 order: chains of four consecutive terms, those by pairs, then the accumulator.
     """
-    chains = [functools.reduce(lax.add, terms[i : i + 4]) for i in range(0, len(terms), 4)]
+    chains = [chained(terms[i : i + CHAIN]) for i in range(0, len(terms), CHAIN)]
     return round_sum(lax.add(by_pairs(chains, lax.add), accumulator.astype(F64)))

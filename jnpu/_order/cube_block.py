@@ -9,9 +9,9 @@ from jax import Array, lax
 
 from .._dtypes import F32, F64, I32
 from .._numerics.rounding import bits, choose, from_bits
-from .additions import Load, add, loaded, wide_step
+from .additions import CHAIN, Load, add, by_pairs, chained, loaded, wide_step
 from .axes import pad_axis, split_axis
-from .cube_walk import Walk
+from .cube_walk import WINDOW, Walk
 from .hints import Index, look_up, materialize, read_slice
 from .order import cdiv
 
@@ -135,6 +135,28 @@ def _follow(
     return chain(0, slices, piece_sum if pieces == slices else slice_sum)
 
 
+def sums_steps_first(block: Block, walk: Walk, transposed: bool) -> bool:
+    """Whether `_from_step_sums` applies, and is the faster way."""
+    return transposed and block.rows == 1 and walk.step == WINDOW and not walk.ragged
+
+
+def _from_step_sums(a: Array, b: Array, step: int, load: Load) -> Callable[[Array, Index], list[Array]]:
+    """For one row `a[K]` and `b[N, K]`: each step as a single term, its wide sum.
+
+    Those sums run along K, as `b` is stored, so only a sixteenth as much is read across it.
+    """
+    lefts = lax.unstack(materialize(split_axis(a.astype(F64), 0, CHAIN).T), 0)
+    rights = lax.unstack(split_axis(b, 1, CHAIN), 2)
+    products = [load(right).astype(F64) * left[None] for left, right in zip(lefts, rights)]
+    chains = split_axis(materialize(chained(products)), 1, step // CHAIN)
+    sums = materialize(by_pairs(lax.unstack(chains, 2), lax.add))
+
+    def one_step(k: Array, end: Index) -> list[Array]:
+        return [read_slice(sums, [0, lax.div(k, np.int32(step))], (len(b), 1)).reshape(1, 1, len(b))]
+
+    return one_step
+
+
 def block_product(
     operands: Sequence[Array],
     corner: Corner,
@@ -146,6 +168,14 @@ def block_product(
 ) -> Array:
     """The `block` of `a @ b + bias` that begins at `corner`. `a` is loaded already."""
     a, b, *bias = operands
+    if sums_steps_first(block, walk, transposed):
+        depth = a.shape[-1]
+        row = read_slice(a, (corner.a_matrix, corner.row, 0), (1, 1, depth))[0, 0]
+        own = read_slice(b, (corner.b_matrix, corner.column, 0), (1, block.columns, depth))[0]
+        steps = _from_step_sums(row, own, walk.step, load)
+        start = read_slice(bias[0], (corner.matrix, 0, corner.column), block) if bias else None
+        return _follow(walk, steps, first_window, start, block)
+
     strip = min(STRIP, block.columns)
     strips = cdiv(block.columns, strip)
     shape = (block.matrices, strips, block.rows, strip)  # Of the accumulators.
