@@ -6,7 +6,6 @@ The model has the sizes of an 8-billion-parameter Llama, cut to two layers, and 
 Needs the torch extra and transformers.
 """
 
-import jax
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -23,8 +22,8 @@ def audit() -> jnpu.Report:
     )
     with torch.device("meta"):
         model = LlamaForCausalLM(config).to(torch.bfloat16).eval()
-    tokens = jax.ShapeDtypeStruct((2, 16), "int32")
-    return jnpu.audit(jnpu.from_torch(model), tokens, device=jnpu.Device("ascend910b", level=1))
+    tokens = torch.ones(2, 16, dtype=torch.long)
+    return jnpu.audit(model, tokens, device=jnpu.Device("ascend910b", level=1), length_axes=1)
 
 
 if __name__ == "__main__":

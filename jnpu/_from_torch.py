@@ -98,7 +98,9 @@ def as_traceable(call: Traceable, along_length: bool = False) -> Iterator[Tracea
         refuse_torch_tensors((call.args, call.kwargs))
         yield call
         return
-    traceable = torch_side("functions").Traceable(function, call.settings, call.args, call.kwargs, unpadded=along_length)
+    traceable = torch_side("functions").Traceable(
+        function, call.settings, call.args, call.kwargs, unpadded=along_length
+    )
     with jax.enable_x64(True):
         yield Traceable(
             traceable, *traceable.inputs, dataclasses.replace(call.settings, ops_are_rules=True)

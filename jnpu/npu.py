@@ -112,8 +112,8 @@ def install(
         tensor([0.3333, 0.3333], device='npu:0')
     """
     chip = get_soc(soc)
-    if chip.torch.lowers_float32 and not {"precision", "allow_fp16"} & set(options):
-        options["precision"] = "allow_fp32_to_fp16"
+    if chip.torch.lowers_float32 and "precision" not in options:
+        options.setdefault("allow_fp16", True)
     card = Device(chip, **options)
     level = None if level is None else checked_level(level, chip)
     run = secrets.randbits(32) if key is None else whole_number("key", key)

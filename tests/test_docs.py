@@ -1,4 +1,4 @@
-"""Runs the manual: its `python` blocks, whose `# -> value` comments are checked, and its chip file."""
+"""Runs the manual's `python` blocks and its chip file, and checks each `# -> value` comment."""
 
 import dataclasses
 import re

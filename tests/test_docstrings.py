@@ -12,9 +12,9 @@ import jnpu.plot
 
 def public_objects():
     for name, value in vars(jnpu).items():
-        if name[0] != "_" and name != "from_torch" and not inspect.ismodule(value):
+        if name[0] != "_" and not inspect.ismodule(value):
             yield name, value
-    for module in (jnpu.ops, jnpu.random, jnpu.races, jnpu.plot):
+    for module in (jnpu.ops, jnpu.random, jnpu.races, jnpu.plot, jnpu.npu):
         for name in module.__all__:
             yield f"{module.__name__.removeprefix('jnpu.')}.{name}", getattr(module, name)
 
@@ -34,6 +34,8 @@ def is_error(value):
 
 @pytest.mark.parametrize("name", [name for name in PUBLIC if examples(name)])
 def test_the_examples_print_what_they_say(name, everyday_promotion, tmp_path, monkeypatch):
+    if name in ("from_torch", "tensor_parallel", "npu.install", "npu.key"):
+        pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     report = []
     runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)

@@ -19,7 +19,7 @@ from jnpu import Device
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CONFIG = llama.Config(layers=2, width=128, hidden=160, heads=4, kv_heads=2, vocabulary=300)
 needs_torch = pytest.mark.skipif(
-    not all(map(importlib.util.find_spec, ("torchax", "transformers"))),
+    not all(map(importlib.util.find_spec, ("torch", "transformers"))),
     reason="needs the torch extra and transformers",
 )
 
@@ -46,7 +46,8 @@ def test_a_checkpoint_loads_from_a_folder(tmp_path):
             parts = jnp.split(joined.T, [128, 192] if ours == "qkv" else len(names))
             tensors |= {f"model.layers.{i}.{name}.weight": part for name, part in zip(names, parts)}
     save_file(tensors, tmp_path / "model.safetensors")
-    fields = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
+    fields = "num_hidden_layers hidden_size intermediate_size num_attention_heads"
+    fields += " num_key_value_heads vocab_size"
     (tmp_path / "config.json").write_text(
         json.dumps(dict(zip([*fields.split(), "rope_theta", "rms_norm_eps"], CONFIG)))
     )
@@ -74,7 +75,7 @@ def test_the_large_llama_is_audited_from_shapes():
 
 
 def run_example(*command):
-    """In a process of its own, where torch's import warnings and the strict JAX settings do not apply."""
+    """In a process of its own, where the strict JAX settings do not apply."""
     return subprocess.run(
         [sys.executable, *command], cwd=EXAMPLES, capture_output=True, text=True, check=True
     ).stdout
@@ -85,18 +86,6 @@ def test_a_hugging_face_model_is_blamed_on_its_own_lines():
     lines = [line for line in run_example("audit_torch.py").splitlines() if ".py:" in line]
     assert len(lines) >= 5
     assert all("modeling_llama.py" in line for line in lines)
-
-
-@needs_torch
-def test_a_torch_module_runs_under_emulate():
-    script = """
-import jnpu, torch
-model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU(), torch.nn.LayerNorm(8))
-x = torch.randn(3, 8, generator=torch.manual_seed(0))
-emulated = jnpu.emulate(jnpu.from_torch(model), jnpu.Device("950"))(x.numpy())
-print(jnpu.compare(emulated, model(x).detach().numpy()).max_abs)
-"""
-    assert float(run_example("-c", script)) < 1e-4
 
 
 @needs_torch

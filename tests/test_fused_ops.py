@@ -108,9 +108,19 @@ def test_where_the_rms_norm_changes_its_tree():
     assert trees == ["chain", "fold", "fold", "fold"]
 
 
-def attention_reference(q, k, v, visible, device):
+def ties_away(x, dtype):
+    """To the nearest value of a 16-bit dtype, by arithmetic on its spacing."""
+    info = jnp.finfo(dtype)
+    exponent = np.maximum(np.frexp(x)[1] - 1, info.minexp)
+    spacing = np.ldexp(1.0, exponent - info.nmant)
+    return (np.sign(x) * np.floor(abs(x) / spacing + 0.5) * spacing).astype(F32).astype(dtype)
+
+
+def attention_reference(q, k, v, visible, device, training=False):
     vector, dtype, keys, group = device.soc.vector, q.dtype, k.shape[1], len(q) // len(k)
     span, step = orders.attention(device, len(k), group, q.shape[1], keys)
+    span, step = (keys, 1024) if training else (span, step)
+    store = ties_away if training else reference.store
     head = Order(step=orders.cube_step(device.soc, dtype.name))
     k, v = (np.repeat(x.astype(F32), group, 0) for x in (k, v))
     scores = rounded(
@@ -129,7 +139,7 @@ def attention_reference(q, k, v, visible, device):
             p, old = decay(scores[..., block], new), decay(top, new)
             row_sum = reference.total(p, -1, Order(lanes=vector.lanes, tree="fold"))[..., None]
             weight = reference.add(rounded(np.multiply, weight, old), row_sum)
-            product = reference.products(reference.store(p, dtype).astype(F32), v[:, block], head)
+            product = reference.products(store(p, dtype).astype(F32), v[:, block], head)
             top, value = new, reference.add(rounded(np.multiply, value, old), product)
         partials.append((top, weight, value))
     top = np.max([partial[0] for partial in partials], 0)
@@ -137,7 +147,7 @@ def attention_reference(q, k, v, visible, device):
         reference.chain([rounded(np.multiply, p[i], decay(p[0], top)) for p in partials])
         for i in (1, 2)
     )
-    return reference.store(
+    return store(
         np.where(weight == 0, 0, reference.flush(rounded(np.divide, value, weight))), dtype
     )
 
@@ -182,6 +192,27 @@ def test_the_910bs_attention_blocks_equal_the_reference(heads, queries, keys):
     result = ops.attention(q, k, v, device=device)
     assert_same_bits(result, attention_reference(q, k, v, True, device))
     assert changed(result, ops.attention(q, k, v, device=device.at_level(3))) > 0
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:])
+@pytest.mark.parametrize("level", [0, 3])
+def test_the_training_kernel_equals_the_reference(dtype, level):
+    q, k, v = (
+        normal(seed, 2, tokens, 4, dtype=dtype) for seed, tokens in enumerate((3, 1100, 1100))
+    )
+    device = Device("ascend950", level)
+    result = ops.attention(q, k, v, device=device, kernel="training")
+    assert_same_bits(result, attention_reference(q, k, v, True, device, training=True))
+    assert changed(result, ops.attention(q, k, v, device=device)) > 0
+
+
+def test_only_the_training_kernel_rounds_ties_away():
+    q, v = np.zeros((2, 4), "f2"), np.float16([[2048], [2050]])
+    means = [
+        ops.attention(q, q, v, device=Device("910b"), kernel=kernel)[0, 0]
+        for kernel in ("inference", "training")
+    ]
+    assert means == [2048, 2050]
 
 
 def test_a_float_mask_of_minus_infinity_equals_a_boolean_one():

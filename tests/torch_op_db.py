@@ -13,8 +13,10 @@ import jnpu
 DTYPES = (torch.float32, torch.bfloat16)
 TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 2**-5}
 RANDOM = ("rand", "dropout", "bernoulli", "multinomial", "normal", "uniform", "cauchy", "rrelu")
-RANDOM += ("exponential", "geometric", "fractional_max_pool", "lowrank")
+RANDOM += ("exponential", "geometric", "fractional_max_pool", "lowrank", "multi_head_attention")
 UNINITIALISED = ("empty", "resize")
+# These need CUDA itself, or storage beyond the tensor, which no move to a device keeps.
+NOT_FOR_ANY_CARD = ("jiterator", "partial_views")
 
 
 def samples(info, dtype):
@@ -27,6 +29,8 @@ def samples(info, dtype):
 
 def call(info, sample, convert):
     first, args, kwargs = tree_map(convert, sample)
+    if info.name == "tensor_split":  # PyTorch wants these indices on the CPU.
+        args = sample[1]
     return [x for x in tree_leaves(info(first, *args, **kwargs)) if x is not None]
 
 
@@ -50,7 +54,9 @@ def is_close(actual, expected, tolerance):
         return False
     if not (expected.is_floating_point() or expected.is_complex()):
         return torch.equal(actual, expected)
-    actual, expected = (x.to(torch.cdouble if x.is_complex() else torch.double) for x in (actual, expected))
+    actual, expected = (
+        x.to(torch.cdouble if x.is_complex() else torch.double) for x in (actual, expected)
+    )
     finite = expected[expected.isfinite()].abs()
     scale = max(float(finite.max()), 1.0) if finite.numel() else 1.0
     return torch.allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
@@ -61,6 +67,8 @@ def agrees(info, sample, dtype):
     actual = call(info, sample, on_card)
     expected = call(info, sample, copied)
     dtypes = [[getattr(x, "dtype", None) for x in results] for results in (actual, expected)]
+    if "_norm" in info.name:  # As on other accelerators, a norm's statistics are float32.
+        dtypes = [each[:1] for each in dtypes]
     # On a card, asking for float64 gives float32.
     if dtypes[0] != dtypes[1] and torch.float64 not in dtypes[1]:
         return False
@@ -73,7 +81,11 @@ def agrees(info, sample, dtype):
 
 def outcome(info, dtype):
     try:
-        return "agrees" if all(agrees(info, each, dtype) for each in samples(info, dtype)) else "differs"
+        return (
+            "agrees"
+            if all(agrees(info, each, dtype) for each in samples(info, dtype))
+            else "differs"
+        )
     except jnpu.Error:
         return "refused"
     except Exception as error:
@@ -82,10 +94,10 @@ def outcome(info, dtype):
 
 def sweep(infos=op_db):
     """For each outcome, the ops and dtypes that have it."""
-    jnpu.npu.install("950", level=1, conv_hf32=False)
+    jnpu.npu.install("950", key=0, level=0, conv_hf32=False)
     found = collections.defaultdict(list)
     for info in infos:
-        if any(word in info.name for word in (*RANDOM, *UNINITIALISED)):
+        if any(word in info.full_name for word in (*RANDOM, *UNINITIALISED, *NOT_FOR_ANY_CARD)):
             continue
         for dtype in DTYPES:
             if dtype in info.supported_dtypes("cpu"):

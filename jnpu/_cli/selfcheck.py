@@ -19,6 +19,8 @@ from .. import ops, random
 from .._chips.device import Device
 from .._dtypes import BF16, F16, F32, F64
 from .._emulate.transform import emulate
+from .._errors import MissingExtraError
+from .._from_torch import from_torch, torch_side
 from .._numerics.elementwise import FUNCTIONS
 from .status import Status
 
@@ -100,6 +102,12 @@ def _model() -> tuple[jax.Array, dict[str, jax.Array]]:
     return loss_and_gradient(weights, _index(50))
 
 
+def _torch_model() -> list[jax.Array]:
+    model = torch_side("selfcheck")
+    weights = [_values(*shape) for shape in model.WEIGHT_SHAPES]
+    return emulate(from_torch(model.train), A2, key=1)(weights, _index(2, 25).astype(np.int64))
+
+
 def _matmul(device: Device, dtype: np.dtype, m: int, k: int, n: int) -> jax.Array:
     a = _values(m, k, dtype=dtype)
     b = _values(k, n, dtype=dtype)
@@ -132,6 +140,20 @@ CASES: dict[str, Callable[[], Any]] = {
     "attention, decoding": lambda: ops.attention(
         _values(2, 1, 16, dtype=F16), *_values(2, 1, 2100, 16, dtype=F16), device=A2
     ),
+    "attention, training": lambda: ops.attention(
+        _values(1, 9, 16, dtype=BF16),
+        *_values(2, 1, 1100, 16, dtype=BF16),
+        device=A2,
+        kernel="training",
+    ),
+    "grouped_matmul": lambda: ops.grouped_matmul(
+        _values(20, 70, dtype=BF16), _values(3, 70, 9, dtype=BF16), [7, 0, 12], device=A2
+    ),
+    "solve, pool and batch norm": lambda: (
+        ops.solve_triangular(_values(9, 9), _values(9, 4), device=A5),
+        ops.avg_pool(_values(2, 9, 9), (3, 3), device=A5),
+        ops.batch_norm(_values(70, 3), device=A5),
+    ),
     "conv2d": lambda: ops.conv2d(_values(2, 5, 9, 9), _values(4, 5, 3, 3), device=A2, padding=1),
     "index_add": lambda: ops.index_add(
         _values(5, 8, dtype=F16), _index(99), _values(99, 8, dtype=F16), device=A2, key=1
@@ -155,6 +177,7 @@ CASES: dict[str, Callable[[], Any]] = {
         random.stateless_bernoulli(9999, 1, 4, 0.3, device=A5),
     ),
     "model, forward and backward": _model,
+    "PyTorch model, in training": _torch_model,
 }
 
 
@@ -173,8 +196,14 @@ def run(options: argparse.Namespace) -> Status:
     file = importlib.resources.files(__package__) / "digests.json"
     shipped = json.loads(file.read_text(encoding="utf-8"))
     matching = 0
+    skipped = 0
     for name, case in CASES.items():
-        digest = _digest(case)
+        try:
+            digest = _digest(case)
+        except MissingExtraError:
+            skipped += 1
+            print(f"{name:32}not run, since PyTorch is not installed")
+            continue
         if digest == shipped[name]:
             matching += 1
             verdict = "ok"
@@ -182,5 +211,6 @@ def run(options: argparse.Namespace) -> Status:
             verdict = f"DIFFERS from {shipped[name]}"
         print(f"{name:32}{digest}  {verdict}", flush=True)
     host = f"JAX {jax.__version__}, {jax.default_backend()}"
-    print(f"{matching} of {len(CASES)} digests match on {host}.")
-    return Status.OK if matching == len(CASES) else Status.FOUND
+    tried = len(CASES) - skipped
+    print(f"{matching} of {tried} digests match on {host}.")
+    return Status.OK if matching == tried else Status.FOUND

@@ -140,7 +140,9 @@ def sums_steps_first(block: Block, walk: Walk, transposed: bool) -> bool:
     return transposed and block.rows == 1 and walk.step == WINDOW and not walk.ragged
 
 
-def _from_step_sums(a: Array, b: Array, step: int, load: Load) -> Callable[[Array, Index], list[Array]]:
+def _from_step_sums(
+    a: Array, b: Array, step: int, load: Load
+) -> Callable[[Array, Index], list[Array]]:
     """For one row `a[K]` and `b[N, K]`: each step as a single term, its wide sum.
 
     Those sums run along K, as `b` is stored, so only a sixteenth as much is read across it.
@@ -152,7 +154,9 @@ def _from_step_sums(a: Array, b: Array, step: int, load: Load) -> Callable[[Arra
     sums = materialize(by_pairs(lax.unstack(chains, 2), lax.add))
 
     def one_step(k: Array, end: Index) -> list[Array]:
-        return [read_slice(sums, [0, lax.div(k, np.int32(step))], (len(b), 1)).reshape(1, 1, len(b))]
+        return [
+            read_slice(sums, [0, lax.div(k, np.int32(step))], (len(b), 1)).reshape(1, 1, len(b))
+        ]
 
     return one_step
 

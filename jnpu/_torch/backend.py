@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from .._errors import ArgumentError
-from . import autocast, card, composites, private, rules, sampling, session
+from . import autocast, card, composites, private, rules, sampling, session, whole
 from .dispatch import dispatch
 from .rules.table import aten
 from .tensor import NpuTensor
 
-assert rules and sampling  # Importing them fills the tables.
+assert composites and rules and sampling  # Importing them fills the tables.
 
 
 def _read(tensor: NpuTensor) -> torch.Tensor:
@@ -46,7 +46,7 @@ def register() -> list[torch.library.Library]:
         return dispatch(aten.copy_.default, (target, source), {})
 
     kernels.impl("_copy_from", copy_from, private.DEVICE_KEY)
-    for op, function in composites.WHOLE.items():
+    for op, function in whole.WHOLE.items():
         kernels.impl(op, function, private.AUTOGRAD_KEY)
     autocast.register(kernels)
     fallbacks = torch.library.Library("_", "IMPL")

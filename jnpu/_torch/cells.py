@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from jax import Array
 
@@ -14,6 +14,7 @@ class Cell:
         known: whether the tensor's host holds its values.
         made_by: the name of the op that made it.
         chosen_by: masks of unknown values that picked its elements, as they do for `nonzero`.
+        columns: for the result of `nonzero`, its coordinates, which the audit can follow singly.
     """
 
     def __init__(self, value: Array, known: bool = False, made_by: str = "") -> None:
@@ -22,6 +23,7 @@ class Cell:
         self.known = known
         self.made_by = made_by
         self.chosen_by: tuple[Array, ...] = ()
+        self.columns: Sequence[Array] = ()
         self._value = value
 
     def read(self) -> Array:

@@ -1,217 +1,19 @@
-"""Ops that torch_npu writes in other ops, and moves between devices and dtypes."""
+"""Ops that are written in other ops, where PyTorch has no decomposition that suits."""
 
 import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import DtypeError
-from .._order.order import cdiv, power_of_two_at_least
-from .._plan.routing import route_cast
-from . import arrays, private, session
-from .dispatch import by_rule, composite, dispatch, exactly, host_of, launch
-from .rules.attention import own
-from .rules.table import RULES, aten
-from .tensor import NPU, NpuTensor
-
-_WIDEST_HEAD = 512
-_FEWEST_KEY_SLOTS = 256
-_QUERIES_IN_A_BAND = 128
-_MOST_BANDS = 4
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-
-# Ops that stay whole. Autograd would otherwise cut them up first, in ways that follow the shapes.
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if weight.ndim != 2 or x.ndim == 0 or (bias is not None and bias.ndim != 1):
-        product = matmul(x, weight.t())
-        return product if bias is None else product + bias
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    product = torch.mm(rows, weight.t()) if bias is None else torch.addmm(bias, rows, weight.t())
-    return aten._unsafe_view(product, [*x.shape[:-1], len(weight)])
-
-
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """A stack of matrices times one matrix is always a single tall matmul."""
-    if 0 in (a.ndim, b.ndim):
-        raise RuntimeError("both arguments to matmul need to be at least 1D")
-    if a.ndim == b.ndim == 1:
-        return torch.dot(a, b)
-    if b.ndim == 1:
-        return matmul(a, b[:, None]).squeeze(-1)
-    if a.ndim == 1:
-        return matmul(a[None], b).squeeze(-2)
-    if b.ndim == 2:
-        return torch.mm(a, b) if a.ndim == 2 else linear(a, b.t())
-    stack = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    a, b = (x.expand(*stack, -1, -1).reshape(math.prod(stack), *x.shape[-2:]) for x in (a, b))
-    return aten._unsafe_view(torch.bmm(a, b), [*stack, a.shape[-2], b.shape[-1]])
-
-
-def _fuses(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
-    """Whether torch_npu calls the training kernel."""
-    now = session.current()
-    target = now.target(now.scope)
-    if not target.device.soc.torch.fused_attention or not q.ndim == k.ndim == v.ndim == 4:
-        return False
-    width = q.shape[-1]
-    takes_width = width <= (256 if target.compatible else _WIDEST_HEAD)
-    takes_dtype = q.dtype in _FLOATS and (q.dtype != torch.float32 or width % 4 == 0)
-    groups_heads = k.shape[:-1] == v.shape[:-1] and k.shape[1] and q.shape[1] % k.shape[1] == 0
-    takes_mask = mask is None or mask.dtype == torch.bool
-    return bool(takes_width and takes_dtype and groups_heads and takes_mask)
-
-
-def _repeated_heads(x: Tensor, heads: int) -> Tensor:
-    batch, own_heads, *rest = x.shape
-    if own_heads == heads:
-        return x
-    return x[:, :, None].expand(-1, -1, heads // own_heads, -1, -1).reshape(batch, heads, *rest)
-
-
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    if attn_mask is not None and attn_mask.dtype not in (torch.bool, q.dtype):
-        raise DtypeError(
-            f"attn_mask must be bool or {q.dtype}, as the query is, not {attn_mask.dtype}."
-        )
-    if _fuses(q, k, v, attn_mask) and not dropout_p:
-        # A lone key is seen either way. Saying so keeps a one-token call's trace like the others.
-        lone_key = attn_mask is None and k.shape[-2] == q.shape[-2] == 1
-        if session.current().tracing:  # Likewise, whether or not the model repeats shared heads.
-            k, v = (_repeated_heads(x, q.shape[1]) for x in (k, v))
-        return own.attention(q, k, v, attn_mask, is_causal or lone_key, scale)
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = torch.zeros_like(attn_mask, dtype=q.dtype).masked_fill(~attn_mask, -math.inf)
-    options = {"scale": scale, "enable_gqa": enable_gqa}
-    return private.attention_in_steps(q, k, v, attn_mask, dropout_p, is_causal, **options)[0]
-
-
-WHOLE = {
-    aten.linear.default: linear,
-    aten.matmul.default: matmul,
-    aten.scaled_dot_product_attention.default: attention,
-}
-for _op, _function in WHOLE.items():
-    composite(_op)(_function)
-
-
-@composite(own.attention.default)
-def _attend_to_a_growing_cache(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
-) -> Any:
-    """Hidden slots change no bits in this kernel, so a few cache sizes can serve all lengths."""
-    now = session.current()
-    keys = k.shape[-2]
-    if now.tracing or now.listener:
-        return NotImplemented
-    if causal and mask is None and q.shape[-2] == keys >= 2 * _QUERIES_IN_A_BAND:
-        return _attend_in_bands(q, k, v, scale)
-    if causal or not 0 < q.shape[-2] < keys:
-        return NotImplemented
-    slots = max(_FEWEST_KEY_SLOTS, power_of_two_at_least(keys))
-    visible = np.ones(keys, bool) if mask is None else arrays.to_numpy(host_of(mask))
-    visible = np.broadcast_to(visible, (*visible.shape[:-1], keys))
-    k, v = (_with_spare_slots(arrays.to_numpy(host_of(x)), -2, slots) for x in (k, v))
-    arguments = q, k, v, _with_spare_slots(visible, -1, slots), False, scale
-    return launch(own.attention.default, arguments, {})
-
-
-def _attend_in_bands(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-    """For the same reason, a band of queries need not read the keys after its last."""
-    tokens = q.shape[-2]
-    height = max(_QUERIES_IN_A_BAND, cdiv(tokens, _MOST_BANDS))
-    bands = []
-    for start in range(0, tokens, height):
-        end = min(start + height, tokens)
-        visible = NpuTensor(torch.from_numpy(np.tri(end - start, end, start, bool)))
-        arguments = q[..., start:end, :], k[..., :end, :], v[..., :end, :], visible, False, scale
-        bands.append(launch(own.attention.default, arguments, {}))
-    return torch.cat(bands, -2)
-
-
-def _with_spare_slots(values: np.ndarray, axis: int, slots: int) -> NpuTensor:
-    shape = list(values.shape)
-    shape[axis] = slots
-    padded = np.zeros(shape, values.dtype)
-    padded[tuple(map(slice, values.shape))] = values
-    return NpuTensor(arrays.from_numpy(padded))
-
-
-# Copies and casts
-
-
-def _widens(source: torch.dtype, target: torch.dtype) -> bool:
-    """Whether the cast is exact, or only between integers."""
-    if source == torch.bool or target == torch.bool:
-        return True
-    if not arrays.is_inexact(source):
-        return not arrays.is_inexact(target)
-    return source in _FLOATS[1:] and target == torch.float32
-
-
-def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    now = session.current()
-    op, options = aten._to_copy.default, {"dtype": dtype}
-    if x.dtype == dtype:
-        return x
-    if now.tracing and not arrays.is_inexact(dtype) and _widens(x.dtype, dtype):
-        return exactly(now, op, [x], options)
-    if now.tracing or now.listener or not _widens(x.dtype, dtype):
-        return by_rule(now, op, RULES[op], [x], options)
-    if arrays.is_inexact(x.dtype) or arrays.is_inexact(dtype):
-        dtypes = map(arrays.numpy_dtype, (x.dtype, dtype))
-        route_cast(*dtypes, now.target(now.scope).device).required()
-    return exactly(now, op, [x], options)
-
-
-@composite(aten._to_copy.default)
-def _to_copy(x: Tensor, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
-    converted = _cast(x, dtype or x.dtype)
-    stays = options.get("device") is None or options["device"].type == NPU
-    if converted is not x and stays and options.get("memory_format") is None:
-        return converted
-    return exactly(session.current(), aten._to_copy.default, [converted], options)
-
-
-def on_device(x: Tensor) -> Tensor:
-    """A CPU tensor as one on the device, which may share its memory."""
-    if isinstance(x, NpuTensor):
-        return x
-    now = session.current()
-    return now.tracing.adopt(x) if now.tracing else NpuTensor(x.detach())
-
-
-@composite(aten.copy_.default)
-def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    now = session.current()
-    if not isinstance(source, NpuTensor):
-        if source.is_meta and not now.tracing:
-            raise NotImplementedError("Cannot copy out of meta tensor; no data!")
-        source = source.detach().to(target.dtype)  # The host converts what it sends.
-    source = _cast(on_device(source), target.dtype)
-    if now.tracing:
-        now.tracing.write(on_device(target), source)
-    else:
-        host_of(target).copy_(host_of(source))
-    return target
-
-
-# Others
+from .._order.order import cdiv
+from . import private, session
+from .copies import cast, copy_, on_device
+from .dispatch import composite, dispatch, exactly, host_of
+from .rules.table import aten
+from .tensor import NpuTensor
 
 
 @composite(aten.arange.start_out)
@@ -224,7 +26,7 @@ def _arange(start: Any, end: Any, step: Any = 1, *, out: NpuTensor) -> Tensor:
     options = {"dtype": dtype, "device": out.device}
     numbers = exactly(session.current(), aten.arange.start_step, bounds, options)
     out.become(
-        _cast(numbers if is_whole else _cast(numbers, torch.float32) * step + start, out.dtype)
+        cast(numbers if is_whole else cast(numbers, torch.float32) * step + start, out.dtype)
     )
     return out
 
@@ -250,7 +52,7 @@ def _resize(x: NpuTensor, shape: Sequence[int], **options: Any) -> Any:
 @composite(aten.eye.m_out)
 def _eye(rows: int, columns: int, *, out: NpuTensor) -> Tensor:
     places = functools.partial(torch.arange, device=out.device)
-    out.become(_cast(places(rows)[:, None] == places(columns), out.dtype))
+    out.become(cast(places(rows)[:, None] == places(columns), out.dtype))
     return out
 
 
@@ -367,3 +169,56 @@ def _update_scale(
         grown = scale * growth
         scale.copy_(torch.where(grown.isfinite(), grown, scale))
     return scale
+
+
+@composite(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def _unpool(x: Tensor, places: Tensor, size: Sequence[int], *_: Any) -> Tensor:
+    planes = x.shape[: -len(size)]
+    values, places = (each.flatten(-len(size)) for each in (x, places))
+    return x.new_zeros(*planes, math.prod(size)).scatter(-1, places, values).view(*planes, *size)
+
+
+@composite(aten._adaptive_avg_pool3d.default)
+def _adaptive_pool(x: Tensor, size: Sequence[int]) -> Tensor:
+    """One axis after the other."""
+    means = x.float()
+    for axis, places in zip((-3, -2, -1), size):
+        length = x.shape[axis]
+        bounds = [(i * length // places, cdiv((i + 1) * length, places)) for i in range(places)]
+        windows = [means.narrow(axis, start, end - start) for start, end in bounds]
+        means = torch.stack([window.mean(axis) for window in windows], axis)
+    return means.to(x.dtype)
+
+
+@composite(aten.addbmm.default)
+def _addbmm(added: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
+    """The stack joins K."""
+    return torch.addmm(added, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
+
+
+@composite(aten.embedding_renorm_.default)
+def _renorm_rows(table: Tensor, tokens: Tensor, most: float, order: float) -> Tensor:
+    rows = tokens.unique()
+    return table.index_put_((rows,), table[rows].renorm(order, 0, most))
+
+
+@composite(aten.put_.default)
+def _put(x: Tensor, places: Tensor, values: Tensor, accumulate: bool = False) -> Tensor:
+    flat = x.reshape(-1).index_put((places.reshape(-1),), values.reshape(-1), accumulate)
+    return copy_(x, flat.view(x.shape))
+
+
+@composite(aten.index_reduce.default)
+def _index_reduce(
+    x: Tensor, dim: int, index: Tensor, rows: Tensor, *how: str, **options: Any
+) -> Tensor:
+    shape = [-1 if axis == dim % max(x.ndim, 1) else 1 for axis in range(x.ndim)]
+    return x.scatter_reduce(dim, index.view(shape).expand(rows.shape).long(), rows, *how, **options)
+
+
+@composite(aten.angle.default)
+def _angle(x: Tensor) -> Tensor:
+    if x.is_complex():
+        return torch.atan2(x.imag, x.real)
+    angles = (x < 0).to(torch.result_type(x, math.pi)) * math.pi
+    return torch.where(x.isnan(), x, angles)

@@ -98,6 +98,8 @@ def host_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def _check_devices(now: Session, op: private.Op, tensors: Sequence[torch.Tensor]) -> None:
     """As on a card, only a number may come from the CPU."""
+    if any(x.layout != torch.strided for x in tensors):
+        raise UnmodelledOpError(f"jnpu does not model sparse tensors, which {op} is given.")
     if now.adopts or _decomposing.ops:
         return
     strangers = [x for x in tensors if not isinstance(x, NpuTensor) and x.ndim]

@@ -26,7 +26,7 @@ _EXACT = frozenset({
     # Indexing
     "index", "_unsafe_index", "index_select", "embedding", "gather", "take", "masked_select",
     "masked_fill", "masked_scatter", "masked_scatter_backward", "index_fill", "index_copy", "where",
-    "max_unpool2d", "max_unpool3d", "nonzero", "nonzero_static", "count_nonzero",
+    "nonzero", "nonzero_static", "count_nonzero",
     # Tests
     "eq", "ne", "lt", "le", "gt", "ge", "equal", "isnan", "isinf", "isposinf", "isneginf",
     "signbit", "logical_and", "logical_or", "logical_xor", "logical_not", "any", "all", "isin",

@@ -17,10 +17,13 @@ from .._dtypes import Spec, asarray, is_inexact
 from .._errors import ArgumentError
 from .._walk.trace import is_array
 from . import arrays, backend, kernels, private, session
-from .composites import on_device
+from .copies import on_device
+from .dispatch import host_of
 from .session import Session, Target, target_of
 from .tensor import NPU, NpuTensor
 from .tracing import Line, Tracing
+
+_READERS = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
 
 
 class _Adopting(TorchFunctionMode):
@@ -53,6 +56,8 @@ class _Adopting(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         keywords = {name: self.adopt(value) for name, value in (kwargs or {}).items()}
+        if function in _READERS:
+            function = getattr(NpuTensor, function.__name__)
         return function(*self.adopt(args), **keywords)
 
 
@@ -118,7 +123,7 @@ def _as_host(leaf: Any) -> Any:
 
 def _as_jax(tensor: torch.Tensor) -> jax.Array:
     """Integers are narrowed as JAX would, unless they need their 64 bits."""
-    values = arrays.to_numpy(getattr(tensor, "host", tensor).detach()).copy()
+    values = arrays.to_numpy(host_of(tensor)).copy()
     narrowed = values.astype(jax.dtypes.canonicalize_dtype(values.dtype), copy=False)
     fits = narrowed is values or np.array_equal(narrowed, values)
     return jnp.asarray(narrowed) if fits else asarray(values)
@@ -152,7 +157,12 @@ class Traceable:
     """
 
     def __init__(
-        self, function: Callable[..., Any], settings: Settings, args: Any, kwargs: Any, unpadded: bool
+        self,
+        function: Callable[..., Any],
+        settings: Settings,
+        args: Any,
+        kwargs: Any,
+        unpadded: bool,
     ) -> None:
         """With `unpadded`, masks hide nothing: a lone token with padding takes a path of its own."""
         self._unpadded = unpadded
@@ -166,7 +176,7 @@ class Traceable:
 
     def _example(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            host = getattr(leaf, "host", leaf).detach()
+            host = host_of(leaf)
             leaf = (
                 jax.ShapeDtypeStruct(*arrays.spec_of(host))
                 if host.is_meta

@@ -1,6 +1,8 @@
 """Every private API of PyTorch that jnpu uses. tests/test_torch_device.py exercises each."""
 
 import contextlib
+import os
+import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,6 +18,8 @@ DEVICE_KEY = "PrivateUse1"
 AUTOGRAD_KEY = "AutogradPrivateUse1"
 AUTOCAST_KEY = "AutocastPrivateUse1"
 
+_DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
+
 no_torch_function = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunction
 without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
@@ -25,9 +29,40 @@ rebuild_on_device = _utils._rebuild_device_tensor_from_cpu_tensor
 attention_in_steps = torch.ops.aten._scaled_dot_product_attention_math.default
 
 
+class _Guard(torch._C._acc.DeviceGuard):
+    """Keeps an error in a backward pass from aborting the process.
+
+    While C++ unwinds, its destructors call `type_` with Python's error still set. That call would
+    fail, which is fatal there. So the error is taken here, and raised again when the pass has ended.
+    """
+
+    taken = threading.local()
+
+    def type_(self) -> Any:
+        try:
+            os.getpid()  # Any function written in C notices a pending error.
+        except SystemError as noticed:
+            self.taken.error = noticed.__cause__
+        return _DEVICE_TYPE
+
+
+def _raising_taken_errors(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return run_backward(*args, **kwargs)
+        except SystemError:
+            error = vars(_Guard.taken).pop("error", None)
+            if error is None:
+                raise
+        raise error
+
+    return run
+
+
 def register_backend(module: types.ModuleType) -> None:
     """Makes "npu" a device, with `module` as `torch.npu`. Works once in a process."""
-    backend_registration._setup_privateuseone_for_python_backend("npu", module)
+    backend_registration._setup_privateuseone_for_python_backend("npu", module, None, _Guard())
+    torch.autograd._engine_run_backward = _raising_taken_errors(torch.autograd._engine_run_backward)
 
 
 def other_backend() -> str | None:
@@ -51,6 +86,10 @@ def set_layout(tensor: torch.Tensor, like: torch.Tensor) -> None:
 
 def data_of(tensor: torch.Tensor) -> torch.Tensor:
     return torch._C.TensorBase.data.__get__(tensor)
+
+
+def identity(generator: torch.Generator) -> int:
+    return generator._cdata
 
 
 def base_name(op: Op) -> str:

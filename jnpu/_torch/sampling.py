@@ -4,6 +4,7 @@ Uniform and normal values follow the chip's published streams, and so do Bernoul
 family. How the other samplers use those is assumed.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,8 +14,8 @@ import torch
 from torch import Tensor
 
 from ..random import Generator
-from . import arrays, session
-from .composites import copy_
+from . import arrays, private, session
+from .copies import copy_
 from .dispatch import composite, host_of
 from .rules.table import aten
 from .tensor import NpuTensor, the_card
@@ -22,6 +23,8 @@ from .tensor import NpuTensor, the_card
 _DEFAULT_SEED = 67280421310721
 _UNIFORM_BITS = 23
 _TORCH_GENERATOR = torch.Generator
+# An op is handed a new Python object for the same generator.
+_generators: "weakref.WeakValueDictionary[int, NpuGenerator]" = weakref.WeakValueDictionary()
 
 
 class NpuGenerator(_TORCH_GENERATOR):
@@ -30,7 +33,9 @@ class NpuGenerator(_TORCH_GENERATOR):
     stream = Generator(_DEFAULT_SEED)
 
     def __new__(cls) -> "NpuGenerator":
-        return super().__new__(cls, "cpu")
+        generator = super().__new__(cls, "cpu")
+        _generators[private.identity(generator)] = generator
+        return generator
 
     @property
     def device(self) -> torch.device:
@@ -63,11 +68,11 @@ Sampler = Callable[..., tuple[jax.Array, Generator]]
 def _draw(sample: Sampler, like: Tensor, generator: Any, *parameters: Any) -> Tensor:
     """Values of the shape and the dtype of `like`."""
     now = session.current()
-    generator = default_generator if generator is None else generator
-    if not isinstance(generator, NpuGenerator):
-        raise RuntimeError(
-            f"Expected a 'npu' device type for generator but found '{generator.device}'"
-        )
+    generator = (
+        default_generator if generator is None else _generators.get(private.identity(generator))
+    )
+    if generator is None:
+        raise RuntimeError("Expected a 'npu' device type for generator but found 'cpu'")
     shape, dtype = arrays.spec_of(like)
     device = now.target(now.scope).device
 

@@ -8,9 +8,10 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
-from . import private
+from . import private, session
 
 if TYPE_CHECKING:
     from .cells import Cell
@@ -98,12 +99,17 @@ class NpuTensor(torch.Tensor):
         return self.to(torch.float64, **options)
 
     def tolist(self) -> Any:
-        return NpuTensor.read(self).tolist()
+        with private.without_torch_function():
+            return NpuTensor.read(self).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        if not force:
+        if not force and session.sessions.entered is None:
             raise TypeError(f"can't convert {the_card()} device type tensor to numpy. Use .cpu().")
-        return NpuTensor.read(self).numpy().copy()
+        with private.without_torch_function():
+            return NpuTensor.read(self).numpy().copy()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.asarray(self.numpy(), dtype)
 
     def untyped_storage(self) -> torch.UntypedStorage:
         return self.host.untyped_storage()

@@ -160,6 +160,8 @@ class Tracing:
         rule = MOVES.get(op) or stand_ins.rule_for(op)
         specs = tuple(map(arrays.spec_of, results))
         traced, function = self._apply(op, rule, args, _without_placement(kwargs), specs)
+        if op is aten.unbind.int and args[1:] in ((1,), [1]):
+            traced = self._cell(args[0]).columns or traced
         values = enumerate(jax.tree.leaves(traced))
 
         def result_of(host: torch.Tensor) -> NpuTensor:
@@ -205,12 +207,15 @@ class Tracing:
 
     def _every_place(self, mask: torch.Tensor) -> NpuTensor:
         """`nonzero` of unknown values: any row may be picked, so all are."""
-        shape = tuple(mask.shape)
+        shape = tuple(mask.shape) or (1,)
         places = [lax.broadcasted_iota("int64", shape, axis).ravel() for axis in range(len(shape))]
         is_few = math.prod(shape) <= _MOST_KNOWN_ELEMENTS
         everywhere = torch.ones(shape, dtype=torch.bool, device="cpu").nonzero() if is_few else None
-        tensor = self.tensor_of(jnp.stack(places, 1), everywhere)
+        tensor = self.tensor_of(
+            jnp.stack(places, 1) if len(places) > 1 else places[0][:, None], everywhere
+        )
         cell = self._cell(tensor)
+        cell.columns = places
         cell.chosen_by = (self.value_of(mask),)
         return tensor
 

@@ -100,7 +100,7 @@ def power_of_number(call: Call, x: Array, exponent: Any) -> Array:
 
 @pointwise(aten.pow.Tensor_Tensor, aten.pow.Scalar)
 def power(call: Call, base: Any, exponent: Any) -> Array:
-    return lax.pow(*jnp.broadcast_arrays(wide(base), wide(exponent)))
+    return jnp.power(wide(base), wide(exponent))
 
 
 @pointwise(aten.atan2.default)

@@ -36,7 +36,9 @@ def layer_norm(
     order = norm_stages(call.device, width, centres=True)[0].order
 
     def statistic(terms: Array) -> Array:
-        return sum_over(call.context, terms, [-1], "norm_statistics", F32, order) * (1 / max(width, 1))
+        return sum_over(call.context, terms, [-1], "norm_statistics", F32, order) * (
+            1 / max(width, 1)
+        )
 
     centre = statistic(rows)
     centred = wide(rows) - centre
