@@ -101,18 +101,18 @@ def as_traceable(call: Traceable, along_length: bool = False) -> Iterator[Tracea
     traceable = torch_side("functions").Traceable(
         function, call.settings, call.args, call.kwargs, unpadded=along_length
     )
+    args, kwargs = traceable.inputs
+    settings = dataclasses.replace(call.settings, ops_are_rules=True)
     with jax.enable_x64(True):
-        yield Traceable(
-            traceable, *traceable.inputs, dataclasses.replace(call.settings, ops_are_rules=True)
-        )
+        yield Traceable(traceable, args, kwargs, settings)
 
 
 def from_torch(module_or_function: Callable[..., Any]) -> TorchFunction:
     """Marks a PyTorch function for `audit`, `routes` and `emulate`. Those also take a bare module.
 
-    It runs as on the "npu" device, under `no_grad`. Every tensor that it uses counts as being there,
-    so weights can stay on the CPU or, for `audit` and `routes`, on the meta device. Needs the
-    `torch` extra.
+    It runs as on the "npu" device, under `no_grad`. Every tensor that it uses counts as being
+    there, so weights can stay on the CPU or, for `audit` and `routes`, on the meta device. Needs
+    the `torch` extra.
 
     Args:
         module_or_function: takes and gives tensors. `emulate` converts them from and to JAX arrays.

@@ -61,13 +61,16 @@ MAPPED = {
                          lambda *qkv: attend(*qkv, causal=True)),
     "decoding": ([(1, 2, 1, 8), *[(1, 2, 1030, 8)] * 2], sdpa, attend),
     "softmax": ([(3, 300)], lambda x: x.softmax(-1), lambda x: ops.softmax(x, device=A2)),
-    "log_softmax": ([(3, 300)], lambda x: x.log_softmax(0), lambda x: ops.log_softmax(x, 0, device=A2)),
+    "log_softmax": ([(3, 300)], lambda x: x.log_softmax(0),
+                    lambda x: ops.log_softmax(x, 0, device=A2)),
     "layer_norm": ([(3, 300), (300,), (300,)], lambda x, *p: functional.layer_norm(x, [300], *p),
                    lambda *args: ops.layer_norm(*args, device=A2)),
     "batch_norm": ([(30, 3, 5)], lambda x: functional.batch_norm(x, None, None, training=True),
                    lambda x: ops.batch_norm(x, device=A2)),
-    "conv": ([(2, 5, 6, 6), (4, 5, 3, 3), (4,)], lambda *args: functional.conv2d(*args, padding=1), conv),
-    "avg_pool": ([(2, 6, 6)], lambda x: functional.avg_pool2d(x, 3), lambda x: ops.avg_pool(x, (3, 3), device=A2)),
+    "conv": ([(2, 5, 6, 6), (4, 5, 3, 3), (4,)],
+             lambda *args: functional.conv2d(*args, padding=1), conv),
+    "avg_pool": ([(2, 6, 6)], lambda x: functional.avg_pool2d(x, 3),
+                 lambda x: ops.avg_pool(x, (3, 3), device=A2)),
     "sum": ([(2, 20000)], lambda x: x.sum(1), lambda x: ops.sum(x, 1, device=A2)),
     "mean": ([(70, 9)], torch.mean, lambda x: ops.mean(x, device=A2)),
     "cumsum": ([(2, 99)], lambda x: x.cumsum(1), lambda x: ops.cumsum(x, device=A2)),
@@ -143,6 +146,7 @@ def test_autocast_follows_the_lists():
     assert [result.dtype.itemsize for result in results] == [2, 4, 4, 2, 2, 4]
 
 
+@pytest.mark.filterwarnings("ignore:The NPU has no float64")
 def test_a_scaler_skips_a_step_that_overflows():
     weight = torch.ones(2, device="npu", requires_grad=True)
     optimiser, scaler = torch.optim.SGD([weight], lr=0.5), torch.npu.amp.GradScaler()
@@ -234,7 +238,7 @@ def test_each_racing_launch_takes_a_new_key_from_the_run(card):
 
 def printed(name):
     text = (Path(__file__).parent / "data" / "random.json").read_text()
-    (vector,) = (each for each in json.loads(text)["vectors"] if each["name"] == name)
+    (vector,) = (each for each in json.loads(text)["groups"] if each["name"] == name)
     return vector["cases"][0]
 
 
@@ -288,7 +292,8 @@ def test_a_growing_cache_and_new_numbers_compile_nothing():
 
 
 def test_jnpu_itself_does_not_import_torch_and_ships_no_torch_npu(tmp_path):
-    code = "import sys, importlib.util as u, jnpu; print('torch' in sys.modules, u.find_spec('torch_npu'))"
+    code = "import sys, importlib.util as u, jnpu; "
+    code += "print('torch' in sys.modules, u.find_spec('torch_npu'))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout.split() == ["False", "None"]
 

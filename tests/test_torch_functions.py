@@ -51,7 +51,7 @@ SEPARATE = {
     "column written": lambda x: written_through_a_view(x, (slice(None), 0)),
     "input checked": checked,
     "logged": lambda x: (x.max().item(), x)[1],
-    "equal branches": lambda x: x.sin() if x.max() > 0 else x.sin(),
+    "equal branches": lambda x: (torch.sin if x.max() > 0 else torch.Tensor.sin)(x),
     "running maximum": lambda x: x.cummax(1).values.clamp(min=0),
 }
 COUPLED = {
@@ -67,7 +67,7 @@ COUPLED = {
     "row written": lambda x: written_through_a_view(x, 0),
     "read and used": lambda x: x / x.max().item(),
     "other branches": lambda x: x.sin() if (x[0, 0] > x[-1, 0]).item() else x.cos(),
-    "through numpy": lambda x: torch.tensor(x.numpy(force=True).cumsum(0)),
+    "through numpy": lambda x: x + torch.tensor(x.numpy().cumsum(0)),
     "running maximum of samples": lambda x: x.cummax(0).values,
     "dropout": lambda x: nn.functional.dropout(x),
     "batch norm": lambda x: nn.functional.batch_norm(x, None, None, training=True),

@@ -1,4 +1,4 @@
-"""Hugging Face models with their default settings: tiny ones to run, and full-width ones to audit."""
+"""Hugging Face models with default settings: tiny ones to run, and full-width ones to audit."""
 
 from typing import NamedTuple
 

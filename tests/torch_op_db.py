@@ -1,4 +1,4 @@
-"""Runs PyTorch's own table of ops and sample inputs on the device. As a script, lists the refused."""
+"""Runs PyTorch's own table of ops and samples on the device. As a script, lists the refused."""
 
 import collections
 import sys

@@ -109,7 +109,7 @@ def _varying(launches: Sequence[Launch]) -> Iterator[_Varying]:
 
 
 def audit_run(name: str, device: Device, seen: collections.Counter[Seen], max_rows: int) -> Report:
-    """Each launch is judged at every row count up to `max_rows`, and at the lengths between its own."""
+    """Judges each launch at every row count up to `max_rows`, and between the lengths seen."""
     survey = Survey()
     by_rows = Judge(AXES[:3], range(1, max_rows + 1), "b")
     by_runs = Judge(AXES[:1], range(1, 2), "b")

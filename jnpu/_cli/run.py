@@ -6,6 +6,7 @@ import runpy
 import sys
 import traceback
 from pathlib import Path
+from typing import Any
 
 from .. import npu
 from .._audit.api import MAX_BATCH_LIMIT
@@ -31,7 +32,7 @@ def _install(options: argparse.Namespace) -> None:
     """Only the options that were given replace torch_npu's defaults."""
     device = device_from(options)
     given = {"hf32": device.hf32, "allow_fp16": device.allow_fp16, "hccl": device.hccl}
-    keywords = {name: value for name, value in given.items() if value}
+    keywords: dict[str, Any] = {name: value for name, value in given.items() if value}
     if options.precision_mode or options.precision_mode_v2:
         keywords["precision"] = device.precision
     npu.install(device.soc, options.key, level=device.level, **keywords)
@@ -68,7 +69,8 @@ def _run_script(script: str, arguments: list[str]) -> int:
 
 def run(options: argparse.Namespace) -> int:
     """Runs a PyTorch script as python would, with the chip as its "npu" device and torch_npu
-    importable. jnpu writes only to stderr. With --audit, findings turn an exit status of 0 into 1."""
+    importable. jnpu writes only to stderr. With --audit, findings turn an exit status of 0
+    into 1."""
     if not Path(options.script).is_file():
         raise ArgumentError(f"There is no script {options.script!r}.")
     max_rows = whole_number("--max-rows", options.max_rows, least=2, most=MAX_BATCH_LIMIT)

@@ -147,7 +147,7 @@ CASES: dict[str, Callable[[], Any]] = {
         kernel="training",
     ),
     "grouped_matmul": lambda: ops.grouped_matmul(
-        _values(20, 70, dtype=BF16), _values(3, 70, 9, dtype=BF16), [7, 0, 12], device=A2
+        _values(20, 70, dtype=BF16), _values(3, 70, 9, dtype=BF16), np.array([7, 0, 12]), device=A2
     ),
     "solve, pool and batch norm": lambda: (
         ops.solve_triangular(_values(9, 9), _values(9, 4), device=A5),

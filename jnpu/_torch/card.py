@@ -1,4 +1,4 @@
-"""`torch.npu`: the calls with which a script asks about its card. There is one, and it never waits."""
+"""`torch.npu`: what a script asks of its card. There is one, and nothing ever waits for it."""
 
 import contextlib
 import dataclasses

@@ -28,8 +28,9 @@ _TAKE_CPU_INDICES = ("index", "_unsafe_index", *WRITE_BY_INDEX[:3])
 # fmt: off
 _COPIES = frozenset({
     "empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided", "zeros_like",
-    "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "fill", "zero", "arange", "clone",
+    "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "fill", "zero", "arange",
     "_to_copy", "_unsafe_view", "cat", "stack", "flip", "roll", "repeat", "constant_pad_nd",
+    "clone",
     "slice_backward", "select_backward", "squeeze", "unsqueeze", "transpose", "t", "tril", "triu",
 })
 # fmt: on

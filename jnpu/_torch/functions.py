@@ -39,6 +39,10 @@ class _Adopting(TorchFunctionMode):
             return type(value)(map(self.adopt, value))
         if not isinstance(value, torch.Tensor) or self._is_ours(value):
             return value
+        with private.without_torch_function():
+            return self._known_twin(value)
+
+    def _known_twin(self, value: torch.Tensor) -> torch.Tensor:
         if id(value) not in self._twins:
             if value.is_meta and self._needs_values:
                 raise ArgumentError("emulate needs values, but a weight is on the meta device.")
@@ -164,7 +168,7 @@ class Traceable:
         kwargs: Any,
         unpadded: bool,
     ) -> None:
-        """With `unpadded`, masks hide nothing: a lone token with padding takes a path of its own."""
+        """With `unpadded`, masks hide nothing: a lone, padded token takes its own path."""
         self._unpadded = unpadded
         self._function = function
         self._settings = settings
@@ -218,7 +222,7 @@ class Traceable:
             with private.without_torch_function():
                 for i, host in zip(positions, hosts):
                     leaves[i] = tracing.tensor_of(leaves[i], host)
-            args, kwargs = structure.unflatten(leaves)
+            args, kwargs = jax.tree.unflatten(structure, leaves)
             results = self._function(*args, **kwargs)
             with private.without_torch_function():
                 return _results(results, tracing.value_of)

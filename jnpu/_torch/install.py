@@ -16,25 +16,23 @@ from .. import npu
 from .._chips.device import Device
 from .._dispatch.settings import Settings
 from .._errors import ArgumentError, UnmodelledOpError
-from . import backend, card, session, transfer
+from . import backend, card, private, session, transfer
 from .sampling import NpuGenerator
 from .session import Session, Target, target_of
 from .tensor import NPU
 
-_TORCH_GENERATOR = torch.Generator
 
-
-class _GeneratorType(type(_TORCH_GENERATOR)):  # type: ignore[misc]
+class _GeneratorType(type(private.Generator)):  # type: ignore[misc]
     def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, _TORCH_GENERATOR)
+        return isinstance(instance, private.Generator)
 
 
-class Generator(_TORCH_GENERATOR, metaclass=_GeneratorType):
+class Generator(private.Generator, metaclass=_GeneratorType):
     """Replaces `torch.Generator`, which cannot make one for a device that is written in Python."""
 
     def __new__(cls, device: Any = "cpu") -> Any:
         on_card = torch.device(transfer.redirected(device)).type == NPU
-        return NpuGenerator() if on_card else _TORCH_GENERATOR(device)
+        return NpuGenerator() if on_card else private.Generator(device)
 
 
 def _unmodelled(module: str) -> Callable[[str], Any]:
@@ -80,13 +78,13 @@ def _take_over() -> None:
     backend.register()
     sys.meta_path.insert(0, _Finder())
     sys.modules["torch.npu.amp"] = card.module().amp
-    torch.Generator = Generator  # type: ignore[misc]
+    torch.Generator = Generator
     npu.share_switch(torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms)
 
 
 def _target(chip: Device, level: int, hf32: bool, conv_hf32: bool, compatible: bool) -> Target:
     can_round = chip.soc.cube.hf32_bits > 0 and chip.precision != "force_fp16"
-    flags = {"hf32": hf32 and can_round, "conv_hf32": conv_hf32 and can_round}
+    flags: dict[str, Any] = {"hf32": hf32 and can_round, "conv_hf32": conv_hf32 and can_round}
     device = dataclasses.replace(chip, level=level, **flags)
     return target_of(Settings.of(device), compatible)
 

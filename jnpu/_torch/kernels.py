@@ -102,7 +102,7 @@ class Kernel:
         with torch_types():
             program, shapes = jax.make_jaxpr(function, return_shape=True)(*self._types)
             self._dispatched = dispatch(Frame(program), target.settings)
-        self.structure = jax.tree.structure(shapes)
+        self.structure: Any = jax.tree.structure(shapes)
         self.dtypes = [arrays.torch_dtype(each.dtype) for each in jax.tree.leaves(shapes)]
         self._has_64_bits = any(each.dtype.itemsize >= 8 for each in self._types)
         self.launches: list[Launch] = list(self._dispatched.launches())

@@ -16,7 +16,7 @@ class _Parallel(nn.Linear):
     """Shares the parameters of the layer that it replaces."""
 
     def __init__(self, layer: nn.Linear, ranks: int) -> None:
-        vars(self).update(vars(layer))
+        self.__setstate__(vars(layer))
         self.ranks = ranks
 
     def extra_repr(self) -> str:

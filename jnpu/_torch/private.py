@@ -5,7 +5,7 @@ import os
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import _decomp, _utils
@@ -20,6 +20,9 @@ AUTOCAST_KEY = "AutocastPrivateUse1"
 
 _DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
 
+Generator: TypeAlias = torch._C.Generator
+"""PyTorch's own, even once `torch.Generator` is replaced."""
+
 no_torch_function = torch._C._disabled_torch_function_impl
 without_torch_function = torch._C.DisableTorchFunction
 without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
@@ -33,7 +36,7 @@ class _Guard(torch._C._acc.DeviceGuard):
     """Keeps an error in a backward pass from aborting the process.
 
     While C++ unwinds, its destructors call `type_` with Python's error still set. That call would
-    fail, which is fatal there. So the error is taken here, and raised again when the pass has ended.
+    fail, which is fatal there. So the error is taken here, and raised again after the pass.
     """
 
     taken = threading.local()

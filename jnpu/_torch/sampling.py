@@ -22,12 +22,11 @@ from .tensor import NpuTensor, the_card
 
 _DEFAULT_SEED = 67280421310721
 _UNIFORM_BITS = 23
-_TORCH_GENERATOR = torch.Generator
 # An op is handed a new Python object for the same generator.
 _generators: "weakref.WeakValueDictionary[int, NpuGenerator]" = weakref.WeakValueDictionary()
 
 
-class NpuGenerator(_TORCH_GENERATOR):
+class NpuGenerator(private.Generator):
     """What `torch.Generator("npu")` gives."""
 
     stream = Generator(_DEFAULT_SEED)
@@ -178,7 +177,7 @@ def _permutation(count: int, generator: Any = None, *, out: NpuTensor) -> Tensor
 def _multinomial(
     weights: Tensor, count: int, replacement: bool = False, generator: Any = None
 ) -> Tensor:
-    """Without replacement, the largest weights over exponential draws. With it, by running totals."""
+    """The largest weights over exponential draws or, with replacement, by running totals."""
     weights = weights.float()
     is_valid = (weights >= 0).all() & weights.isfinite().all() & (weights > 0).any(-1).all()
     if not session.current().tracing and not is_valid:

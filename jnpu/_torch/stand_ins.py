@@ -35,7 +35,7 @@ def rule_for(op: private.Op) -> Rule:
         if torch.Tag.pointwise in op.tags:
             operands = [jnp.broadcast_to(x, call.shape) for x in operands]
             return stand_in(str(op), operands, call.results, (), options)
-        ranks = {len(x.shape) for x in (*operands, *call.results)}
+        ranks = {x.ndim for x in operands} | {len(result.shape) for result in call.results}
         return stand_in(str(op), operands, call.results, _along(op, named, ranks), options)
 
     return Rule(unknown)

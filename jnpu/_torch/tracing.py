@@ -136,7 +136,7 @@ class Tracing:
             places = signature.places()
             values = [x.mT if _is_transposed(place) else x for x, place in zip(values, places)]
         if not op.is_view:
-            picked = (cell.root for cell, x in zip(cells, operands) if x.numel() > 1)
+            picked = (cell.root for cell, x in zip(cells, operands) if x.ndim)
             self.selections += [mask for root in picked for mask in root.chosen_by]
         with self._in_scope():
             return function(*values), function

@@ -1,6 +1,7 @@
 """Ops that stay whole. Autograd would otherwise cut them up, in ways that follow the shapes."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -96,7 +97,7 @@ def attention(
     return private.attention_in_steps(q, k, v, attn_mask, dropout_p, is_causal, **options)[0]
 
 
-WHOLE = {
+WHOLE: dict[private.Op, Callable[..., Tensor]] = {
     aten.linear.default: linear,
     aten.matmul.default: matmul,
     aten.scaled_dot_product_attention.default: attention,

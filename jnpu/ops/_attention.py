@@ -187,7 +187,7 @@ def attention(
     """`softmax(q @ k.T * scale + mask) @ v`.
 
     Keys go by in blocks, with a running maximum. Below level 3 the inference kernel may first share
-    them among the cores that the batch leaves free; at level 3 its cut depends on their count alone.
+    them among the cores that the batch leaves free; at level 3 its cut follows their count alone.
 
     Args:
         q: `[..., heads, queries, size]`.

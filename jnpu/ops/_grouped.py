@@ -201,8 +201,8 @@ def grouped_matmul(
 ) -> Array:
     """Multiplies consecutive groups of rows, each by its own matrix.
 
-    Each output is one chain of cube steps along K, at every level. So a row's result does not depend
-    on its group's size, and one compilation serves all sizes.
+    Each output is one chain of cube steps along K, at every level. So a row's result does not
+    depend on its group's size, and one compilation serves all sizes.
 
     Args:
         x: `[M, K]`. Rows after the last group give zeros.

@@ -28,7 +28,7 @@ def _product(call: Call, a: Matrix, b: Matrix, **options: Any) -> Array:
     right, transpose_b = _stored(b)
     if left.dtype != right.dtype:
         raise DtypeError(f"Expected matrices of one dtype, but got {left.dtype} and {right.dtype}.")
-    layout = {"transpose_a": transpose_a, "transpose_b": transpose_b}
+    layout: dict[str, Any] = {"transpose_a": transpose_a, "transpose_b": transpose_b}
     return ops.matmul(left, right, device=call.device, **layout, **options)
 
 
