@@ -11,6 +11,7 @@ import sys
 import jax
 import kernels
 import programs
+import pytorch
 import ways
 
 GROUPS = {
@@ -21,6 +22,7 @@ GROUPS = {
     "sweep": programs.sweep,
     "races": programs.races,
     "ways": ways.ways,
+    "pytorch": pytorch.pytorch,
     "startup": programs.startup,
 }
 
@@ -30,7 +32,7 @@ def main(names: list[str]) -> None:
         if name not in GROUPS:
             sys.exit(f"Unknown group {name!r}. Choose from {', '.join(GROUPS)}.")
     host = f"JAX {jax.__version__} on {jax.default_backend()}"
-    print(f"{host}; the columns are jnpu, plain JAX and their ratio")
+    print(f"{host}; the columns are jnpu, the plain way and their ratio")
     for name in names or GROUPS:
         GROUPS[name]()
 

@@ -17,15 +17,26 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
-)
+def programs():
+    """A page's blocks are one program, but the README's two examples each stand alone."""
+    for page in PAGES:
+        found = blocks(page, "python")
+        for number, code in enumerate(found if page.name == "README.md" else ["\n".join(found)]):
+            if code:
+                marks = pytest.mark.slow if "import jnpu, torch" in code else ()
+                yield pytest.param(page, code, marks=marks, id=f"{page.name}-{number}")
+
+
+@pytest.mark.parametrize(("page", "code"), list(programs()))
 def test_the_code_runs_and_prints_what_it_says(
-    page, tmp_path, monkeypatch, capsys, everyday_promotion
+    page, code, tmp_path, monkeypatch, capsys, everyday_promotion, request
 ):
+    if "import jnpu, torch" in code:
+        pytest.importorskip("transformers")
+        request.getfixturevalue("card")
     monkeypatch.chdir(tmp_path)
     Path("my_chip.toml").write_text("".join(blocks(page, "toml")))
-    Path("model.py").write_text(code := "\n".join(blocks(page, "python")))
+    Path("model.py").write_text(code)
     exec(compile(code, "model.py", "exec"), {})
     printed, promised = iter(capsys.readouterr().out.splitlines()), re.findall(r"# -> (.*)", code)
     assert promised

@@ -306,6 +306,7 @@ def test_jnpu_itself_does_not_import_torch_and_ships_no_torch_npu(tmp_path):
 @pytest.mark.slow
 def test_pytorchs_own_samples_agree_or_are_refused():
     """Every fifth op. `python tests/torch_op_db.py` runs them all."""
+    pytest.importorskip("expecttest")
     with warnings.catch_warnings(action="ignore"):
         import torch_op_db
     found = torch_op_db.sweep(torch_op_db.op_db[::5])
