@@ -18,6 +18,8 @@ from jnpu import Device, ops
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional
 
+import torch.utils.checkpoint  # noqa: E402
+
 from jnpu._torch import arrays, kernels  # noqa: E402
 
 A2 = Device("910b", 1, conv_hf32=True)
@@ -205,6 +207,64 @@ def test_views_writes_and_modules_behave_as_on_any_device():
     for place in ("cpu", None):
         loaded = torch.load(io.BytesIO(stored.getvalue()), place, weights_only=True)["0.bias"]
         assert (loaded.device.type, loaded.tolist()) == (place or "npu", twin[0].bias.tolist())
+
+
+def test_a_checkpoint_loads_straight_onto_the_device():
+    x, stored = torch.arange(4.0), io.BytesIO()
+    torch.save([x, x[2:], torch.nn.Linear(1, 1).npu().weight], stored)
+    whole, part, weight = torch.load(io.BytesIO(stored.getvalue()), map_location="npu")
+    part.zero_()
+    assert (whole.device.type, whole.tolist()) == ("npu", [0, 1, 0, 0])
+    assert isinstance(weight, torch.nn.Parameter)
+
+
+def test_a_moved_parameter_keeps_its_hooks_and_attributes():
+    layer, seen = torch.nn.Linear(1, 1), []
+    layer.bias.register_hook(lambda gradient: seen.append(gradient.tolist()))
+    layer.bias.tag = "mine"
+    layer.npu()(torch.ones(1, device="npu")).backward()
+    assert (seen, layer.bias.tag) == ([[1]], "mine")
+
+
+def test_a_loader_may_pin_its_batches():
+    loader = torch.utils.data.DataLoader(torch.arange(4), batch_size=2, pin_memory=True)
+    assert [batch.npu().tolist() for batch in loader] == [[0, 1], [2, 3]]
+
+
+def test_checkpointing_replays_dropout():
+    x = torch.ones(64, device="npu", requires_grad=True)
+    y = torch.utils.checkpoint.checkpoint(functional.dropout, x, use_reentrant=False)
+    y.sum().backward()
+    assert x.grad.tolist() == y.tolist() != [2] * 64
+
+
+def test_an_error_in_a_backward_pass_is_raised():
+    x = torch.ones(2, device="npu", requires_grad=True)
+    x.register_hook(lambda gradient: gradient.lgamma())
+    with pytest.raises(jnpu.UnmodelledOpError, match="lgamma"):
+        x.sum().backward()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.nn.LSTM(4, 4),
+        lambda: torch.nn.GRU(4, 4),
+        lambda: torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Upsample(scale_factor=2)),
+        lambda: torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReplicationPad2d(1)),
+    ],
+)
+def test_a_fused_step_of_training_agrees_with_the_cpu(make):
+    def trained(device):
+        torch.manual_seed(0)
+        model, x = make().to(device), torch.randn(2, 3, 4).to(device)
+        optimiser = torch.optim.AdamW(model.parameters(), lr=0.1, eps=0.1, fused=True)
+        model(x)[0].sin().sum().backward()
+        optimiser.step()
+        return [weight.detach().cpu() for weight in model.parameters()]
+
+    torch.testing.assert_close(trained("npu"), trained("cpu"))
 
 
 def test_torchs_switch_and_torch_npus_set_the_level():

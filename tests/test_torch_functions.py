@@ -1,5 +1,7 @@
 """`audit`, `routes` and `emulate` of PyTorch modules and functions, and tensor parallelism."""
 
+import types
+
 import jax
 import numpy as np
 import pytest
@@ -43,6 +45,18 @@ def checked(x):
     return x
 
 
+def two_tests(x):
+    first = bool(x[0, 0] > x[-1, 0])
+    second = bool((x > 0).any())
+    return x * 2 if first and second else x
+
+
+def split_unsafely(x):
+    y = x.clone()
+    y.unsafe_split(2, 1)[0].sub_(x[0, 0])
+    return y
+
+
 SEPARATE = {
     "flattened": lambda x: x.view(x.size(0), -1).sum(1),
     "own label": lambda x: x[torch.arange(len(x)), x.argmax(1)],
@@ -50,7 +64,6 @@ SEPARATE = {
     "expert by expert": expert_by_expert,
     "column written": lambda x: written_through_a_view(x, (slice(None), 0)),
     "input checked": checked,
-    "logged": lambda x: (x.max().item(), x)[1],
     "equal branches": lambda x: (torch.sin if x.max() > 0 else torch.Tensor.sin)(x),
     "running maximum": lambda x: x.cummax(1).values.clamp(min=0),
 }
@@ -69,6 +82,13 @@ COUPLED = {
     "other branches": lambda x: x.sin() if (x[0, 0] > x[-1, 0]).item() else x.cos(),
     "through numpy": lambda x: x + torch.tensor(x.numpy().cumsum(0)),
     "running maximum of samples": lambda x: x.cummax(0).values,
+    "clipped": lambda x: x / max(x.norm().item(), 2.0),
+    "read whole": lambda x: x * float(x.cpu().numpy().std()),
+    "two tests": two_tests,
+    "inside an object": lambda x: types.SimpleNamespace(y=x - x[:1]),
+    "input written": lambda x: x.sub_(x[:1].clone()) is None,
+    "unsafe split": split_unsafely,
+    "storage": lambda x: x[:, :2] + x[:0].as_strided((2,), (1,), 0),
     "dropout": lambda x: nn.functional.dropout(x),
     "batch norm": lambda x: nn.functional.batch_norm(x, None, None, training=True),
 }
@@ -80,7 +100,12 @@ def test_the_audit_agrees_with_emulation(name):
     report = audit(fn, x[:4], device=CURED, max_batch=12)
     assert report.ok == (name in SEPARATE), report
     assert all((f.cure, f.source.file) == (None, __file__) for f in report.findings)
-    run = emulate(fn, CURED)
+    if name == "input written":
+        return  # emulate works on a copy.
+
+    def run(x):
+        return jax.tree.leaves(emulate(fn, CURED)(x))[0]
+
     others = (run(x[::-1])[::-1], np.concatenate([run(x[:7]), run(x[7:])]))
     assert any(changed(other, run(x)) for other in others) == (name in COUPLED)
 
@@ -137,6 +162,50 @@ def test_a_module_is_read_anew_at_each_call_and_an_audit_leaves_it_alone():
     )
     assert_same_bits(run(x), expected)
     assert changed(training, expected) == 1
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = None
+        self.register_buffer("centre", torch.zeros(8))
+
+    def forward(self, x, centres=False):
+        if self.table is None:
+            self.table = torch.arange(8.0).cos()
+        if centres:
+            self.centre.data = x.mean(0)
+        return (x - self.centre) * self.table
+
+
+def test_what_a_module_stores_is_kept_by_emulate_and_not_by_an_audit():
+    model, x = Remembering(), normal(0, 4, 8)
+    assert audit(model, x, device=CURED).ok
+    assert not audit(model, x, kwargs={"centres": True}, device=CURED).ok
+    assert model.table is None
+    result = emulate(model, CURED)(x, True)
+    assert_same_bits(model.centre.numpy(), ops.mean(x, 0, device=CURED))
+    assert_same_bits(result, model(torch.tensor(x)).numpy())
+
+
+def test_host_names_aten_ops():
+    fn, x = from_torch(lambda x: torch.fft.rfft(x).real.lgamma()), normal(0, 4, 8)
+    assert_same_bits(emulate(fn, CURED, host=["fft", "lgamma"])(x), fn(x))
+    report = audit(fn, x, device=CURED, host=["fft", "lgamma"], check="run")
+    assert [entry.op for entry in report.host] == ["fft", "lgamma"]
+    with pytest.raises(jnpu.ArgumentError, match="no such aten op"):
+        emulate(fn, CURED, host=["fft", "lgamma", "nonsense"])(x)
+    with pytest.raises(jnpu.ArgumentError, match="rules="):
+        emulate(fn, CURED, rules={"tanh": print})(x)
+
+
+def test_a_layer_with_a_forward_of_its_own_is_not_cut():
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * 100
+
+    with pytest.raises(jnpu.UnmodelledOpError, match="not a plain Linear"):
+        jnpu.tensor_parallel(nn.Sequential(Scaled(8, 8)), 2, {"0": "rowwise"})
 
 
 def test_attention_is_one_kernel_with_its_own_finding():

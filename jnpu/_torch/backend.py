@@ -7,12 +7,23 @@ from typing import Any
 import torch
 
 from .._errors import ArgumentError
-from . import autocast, card, composites, private, rules, sampling, session, whole
+from . import (
+    autocast,
+    card,
+    composites,
+    private,
+    rules,
+    sampling,
+    session,
+    storage,
+    training,
+    whole,
+)
 from .dispatch import dispatch
 from .rules.table import aten
 from .tensor import NpuTensor
 
-assert composites and rules and sampling  # Importing them fills the tables.
+assert composites and rules and sampling and training  # Importing them fills the tables.
 
 
 def _read(tensor: NpuTensor) -> torch.Tensor:
@@ -33,6 +44,7 @@ def register() -> list[torch.library.Library]:
             "jnpu cannot run beside a real torch_npu."
         )
     private.register_backend(card.module())
+    storage.mend()
     NpuTensor.dispatch = dispatch
     NpuTensor.read = _read
 

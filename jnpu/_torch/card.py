@@ -139,6 +139,7 @@ def module() -> types.ModuleType:
     names.update(dict.fromkeys(_MEMORY_COUNTERS, lambda device=None: 0))
     names.update({name: getattr(npu, name) for name in npu.SWITCHES})
     names.update(
+        _initialized=True,  # Or checkpointing would not replay the generator.
         is_available=_is_installed,
         is_initialized=_is_installed,
         _is_in_bad_fork=lambda: False,

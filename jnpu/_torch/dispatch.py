@@ -119,8 +119,9 @@ def launch(op: private.Op, args: Arguments, kwargs: Keywords) -> Any:
     tensors = tensors_in((args, kwargs))
     if not all(type(x) is NpuTensor for x in tensors):
         _check_devices(now, op, tensors)
-    if is_exact(op, args, kwargs) or _stays_integer(op, args, kwargs, tensors):
-        if now.tracing and private.writes(op):
+    hosted = now.host and now.hosted_as(private.base_name(op))
+    if hosted or is_exact(op, args, kwargs) or _stays_integer(op, args, kwargs, tensors):
+        if now.tracing and private.writes(op) and private.base_name(op) != "set":
             return _through_functional_form(op, args, kwargs)
         return exactly(now, op, args, kwargs)
     if op in RULES:
@@ -276,5 +277,6 @@ def _unmodelled(op: private.Op, tensors: Arguments) -> UnmodelledOpError:
     operands = ", ".join(str(arrays.spec_of(x)) for x in tensors) or "no tensors"
     return UnmodelledOpError(
         f"jnpu has no rule for {op} of {operands}, and will not pass off the host's bits as the "
-        "chip's. Compute it on the CPU yourself, with .cpu()."
+        "chip's. Compute it on the CPU with .cpu() or, for emulate and audit, pass "
+        f"host=[{private.base_name(op).strip('_')!r}]."
     )

@@ -19,10 +19,12 @@ from .._walk.trace import is_array
 from . import arrays, backend, kernels, private, session
 from .copies import on_device
 from .dispatch import host_of
+from .results import converted, tidying_modules
 from .session import Session, Target, target_of
 from .tensor import NPU, NpuTensor
-from .tracing import Line, Tracing
+from .tracing import Test, Tracing
 
+_MOST_COMBINATIONS = 32
 _READERS = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
 
 
@@ -58,8 +60,17 @@ class _Adopting(TorchFunctionMode):
         twin = on_device(torch.nn.Parameter(host, False) if is_weight else host)
         return twin.requires_grad_(x.requires_grad)
 
+    def _set_data(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
+        twin, data = self.adopt((tensor, data))
+        twin.data = data
+        if self._needs_values:
+            with private.without_torch_function():
+                tensor.data = host_of(data)
+
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         keywords = {name: self.adopt(value) for name, value in (kwargs or {}).items()}
+        if private.sets_data(function):
+            return self._set_data(*args)
         if function in _READERS:
             function = getattr(NpuTensor, function.__name__)
         return function(*self.adopt(args), **keywords)
@@ -67,7 +78,10 @@ class _Adopting(TorchFunctionMode):
 
 @contextlib.contextmanager
 def _running(now: Session, settings: Settings) -> Iterator[_Adopting]:
+    if settings.rules:
+        raise ArgumentError("rules= replaces JAX's primitives, and a PyTorch model has none.")
     backend.register()
+    now.host = dict.fromkeys(settings.host, False)
     scopes: set[str] = set()
     # Autocast round the call was meant for the module, wherever that runs.
     casts = torch.is_autocast_enabled("cpu")
@@ -75,6 +89,7 @@ def _running(now: Session, settings: Settings) -> Iterator[_Adopting]:
     with (
         session.entered(now),
         now.following_modules(scopes),
+        tidying_modules(keeps_changes=now.tracing is None),
         torch.autograd.set_multithreading_enabled(False),
         torch.no_grad(),
         torch.autocast(NPU, dtype) if casts else contextlib.nullcontext(),
@@ -83,6 +98,8 @@ def _running(now: Session, settings: Settings) -> Iterator[_Adopting]:
     ):
         yield adopting
     settings.check_scopes(scopes)
+    if unmet := sorted(name for name, was_met in now.host.items() if not was_met):
+        raise ArgumentError(f"host names {unmet[0]!r}, but the model runs no such aten op.")
 
 
 def _targets(settings: Settings) -> Callable[[str], Target]:
@@ -93,24 +110,6 @@ def _targets(settings: Settings) -> Callable[[str], Target]:
         return target_of(dataclasses.replace(settings, device=device))
 
     return target
-
-
-def _results(value: Any, convert: Callable[[torch.Tensor], Any]) -> Any:
-    """Output classes become dicts, without their caches, which are no trees of tensors."""
-    if isinstance(value, torch.Tensor):
-        return convert(value)
-    if isinstance(value, Mapping):
-        kept = {name: item for name, item in value.items() if _is_plain(item)}
-        return {name: _results(item, convert) for name, item in kept.items()}
-    if isinstance(value, list | tuple):
-        items = [_results(item, convert) if _is_plain(item) else None for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return value
-
-
-def _is_plain(value: Any) -> bool:
-    kinds = (torch.Tensor, np.ndarray, int, float, str, type(None))
-    return all(isinstance(leaf, kinds) for leaf in private.tree_leaves(value))
 
 
 def _as_host(leaf: Any) -> Any:
@@ -136,7 +135,7 @@ def _as_jax(tensor: torch.Tensor) -> jax.Array:
 def run_on_host(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     args, kwargs = jax.tree.map(_as_host, (args, kwargs))
     with torch.no_grad():
-        return _results(function(*args, **kwargs), _as_jax)
+        return converted(function(*args, **kwargs), _as_jax)
 
 
 def run_on_chip(
@@ -150,7 +149,7 @@ def run_on_chip(
     with _running(Session(_targets(settings), run, adopts=True), settings) as adopting:
         args, kwargs = jax.tree.map(adopting.adopt, hosts)
         results = function(*args, **kwargs)
-    return _results(results, _as_jax)
+    return converted(results, _as_jax)
 
 
 class Traceable:
@@ -172,7 +171,7 @@ class Traceable:
         self._unpadded = unpadded
         self._function = function
         self._settings = settings
-        self._minding: dict[Line, bool] = {}
+        self._minding: dict[frozenset[Test], bool] = {}
         self._examples: list[np.ndarray | None] = []
         self.inputs = jax.tree.map(self._example, (args, kwargs))
         self.__name__ = getattr(function, "__name__", type(function).__name__)
@@ -225,30 +224,48 @@ class Traceable:
             args, kwargs = jax.tree.unflatten(structure, leaves)
             results = self._function(*args, **kwargs)
             with private.without_torch_function():
-                return _results(results, tracing.value_of)
+                written = [leaves[i] for i in positions if leaves[i].cell.version]
+                return converted((results, written), tracing.value_of)
 
-    def _minds(self, line: Line, usual: Tracing, results: Any, inputs: Any) -> bool:
-        """Whether the function does something else if the values that `line` reads are others."""
-        contrary = Tracing(contrary=line)
-        other_results = []
-        try:
-            jax.make_jaxpr(lambda: other_results.append(self._trace(contrary, inputs)))()
-        except Exception:  # A check of the inputs, which stops the function or changes nothing.
-            return False
-        return (contrary.steps, _constants(other_results)) != (usual.steps, _constants([results]))
+    def _minds_its_tests(self, usual: Tracing, results: Any, inputs: Any) -> bool:
+        """Whether any other answers to its tests make the function do something else."""
+        expected = usual.steps, _constants(results)
+        tried: set[frozenset[Test]] = {frozenset()}
+        waiting = [frozenset([test]) for test, _ in usual.tests]
+        while waiting:
+            contrary = waiting.pop()
+            if contrary in tried:
+                continue
+            tried.add(contrary)
+            if len(tried) > _MOST_COMBINATIONS:
+                return True
+            other = Tracing(contrary)
+            try:
+                constants = self._constants_under(other, inputs)
+            except Exception:  # A check of the inputs, which stops the function or changes nothing.
+                continue
+            if (other.steps, constants) != expected:
+                return True
+            waiting += [contrary | {test} for test, _ in other.tests]
+        return False
+
+    def _constants_under(self, tracing: Tracing, inputs: Any) -> list[bytes]:
+        found: list[bytes] = []
+        jax.make_jaxpr(lambda: found.extend(_constants(self._trace(tracing, inputs))))()
+        return found
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """The results, and the values that Python reads and acts on, which count as results too."""
+        """The results, and the values that Python reads and may act on, which count as results."""
         tracing = Tracing()
         results = self._trace(tracing, (args, kwargs))
-        for line, _ in tracing.readings:
-            if line not in self._minding:
-                self._minding[line] = self._minds(line, tracing, results, (args, kwargs))
-        acted_on = [value for line, value in tracing.readings if self._minding[line]]
-        return results, acted_on, tracing.selections
+        tests = frozenset(test for test, _ in tracing.tests)
+        if tests not in self._minding:
+            self._minding[tests] = self._minds_its_tests(tracing, results, (args, kwargs))
+        acted_on = [value for _, value in tracing.tests if self._minding[tests]]
+        return results, acted_on, tracing.escaped
 
 
-def _constants(results: Any) -> list[Any]:
+def _constants(results: Any) -> list[bytes]:
     """What Python itself put among the results."""
     leaves = jax.tree.leaves(results)
     return [np.asarray(x).tobytes() for x in leaves if not isinstance(x, jax.core.Tracer)]

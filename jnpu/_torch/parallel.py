@@ -11,6 +11,9 @@ from .._errors import ArgumentError, UnmodelledOpError
 from .rules.attention import own
 from .tensor import NpuTensor
 
+# MultiheadAttention only reads the weights of this one.
+_NEVER_CALLED = nn.modules.linear.NonDynamicallyQuantizableLinear
+
 
 class _Parallel(nn.Linear):
     """Shares the parameters of the layer that it replaces."""
@@ -56,6 +59,10 @@ def _own_plan(model: nn.Module) -> dict[str, str]:
 
 
 def _cut(layer: nn.Linear, path: str, style: str, ranks: int) -> nn.Linear:
+    if type(layer).forward is not nn.Linear.forward or isinstance(layer, _NEVER_CALLED):
+        raise UnmodelledOpError(
+            f"{path} is a {type(layer).__name__}, and not a plain Linear layer."
+        )
     by_rows = "rowwise" in style
     size = layer.in_features if by_rows else layer.out_features
     if size % ranks:
@@ -73,7 +80,7 @@ def tensor_parallel(model: nn.Module, ranks: int, plan: Mapping[str, str] | None
     modules = dict(twin.named_modules())
     for pattern, style in (_own_plan(model) if plan is None else plan).items():
         cuts = "colwise" in style or "rowwise" in style
-        paths = [path for path in modules if fnmatch.fnmatchcase(path, pattern)]
+        paths = [path for path in modules if path and fnmatch.fnmatchcase(path, pattern)]
         layers = [path for path in paths if isinstance(modules[path], nn.Linear)]
         if plan is not None and not (cuts and layers):
             raise ArgumentError(
@@ -81,7 +88,7 @@ def tensor_parallel(model: nn.Module, ranks: int, plan: Mapping[str, str] | None
                 "and the styles 'colwise' and 'rowwise'."
             )
         parameters = fnmatch.filter(dict(twin.named_parameters()), pattern)
-        if cuts and parameters and ranks > 1:
+        if plan is None and cuts and parameters and ranks > 1:
             raise UnmodelledOpError(
                 f"The model's tp_plan cuts {parameters[0]}, which is no Linear layer. Pass plan= "
                 "to cut only those."

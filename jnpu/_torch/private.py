@@ -28,6 +28,7 @@ without_torch_function = torch._C.DisableTorchFunction
 without_view_tracking = torch._C._AutoDispatchBelowADInplaceOrView
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
+rebuild_parameter = _utils._rebuild_parameter
 rebuild_on_device = _utils._rebuild_device_tensor_from_cpu_tensor
 attention_in_steps = torch.ops.aten._scaled_dot_product_attention_math.default
 
@@ -89,6 +90,24 @@ def set_layout(tensor: torch.Tensor, like: torch.Tensor) -> None:
 
 def data_of(tensor: torch.Tensor) -> torch.Tensor:
     return torch._C.TensorBase.data.__get__(tensor)
+
+
+def wrap_tensor_rebuilding(wrap: Callable[[Any], Any]) -> None:
+    """Every tensor that `torch.load` makes from a storage goes through this one function."""
+    _utils._rebuild_tensor = wrap(_utils._rebuild_tensor)
+
+
+def reattach_hooks(tensor: torch.Tensor) -> None:
+    """After a swap, the Python object still holds its hooks, but autograd does not know of them."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(tensor, name):
+            setattr(tensor, name, hooks)
+
+
+def sets_data(function: Any) -> bool:
+    """Whether this is `tensor.data = ...`."""
+    descriptor = getattr(function, "__self__", None)
+    return descriptor is torch._C.TensorBase.data and function.__name__ == "__set__"
 
 
 def identity(generator: torch.Generator) -> int:

@@ -42,7 +42,9 @@ class Target:
 
 @functools.lru_cache(maxsize=1024)
 def target_of(settings: Settings, compatible: bool = False) -> Target:
-    return Target(dataclasses.replace(settings, levels=(), ops_are_rules=True), compatible)
+    return Target(
+        dataclasses.replace(settings, levels=(), host=frozenset(), ops_are_rules=True), compatible
+    )
 
 
 Listener = Callable[[Sequence[Launch]], None]
@@ -56,6 +58,7 @@ class Session:
         target: gives that of an op in a module with this path.
         run: two words that name the run, or None if it has no name.
         adopts: whether CPU tensors count as being on the device.
+        host: the ops that the user leaves to the host, each with whether it has been met.
         scope: the path of the module that is running, if modules are being followed.
     """
 
@@ -66,6 +69,15 @@ class Session:
     listener: Listener | None = None
     scope: str = ""
     races_run: int = 0
+    host: dict[str, bool] = dataclasses.field(default_factory=dict)
+
+    def hosted_as(self, op_name: str) -> str | None:
+        """The entry of `host` that names this op, or its family as "fft" does "_fft_r2c"."""
+        for name in self.host:
+            if f"_{name}_" in f"_{op_name}_":
+                self.host[name] = True
+                return name
+        return None
 
     def next_key(self) -> np.ndarray:
         """Each racing launch takes its own."""

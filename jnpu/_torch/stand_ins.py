@@ -26,7 +26,10 @@ def _along(op: private.Op, named: dict[str, Any], ranks: set[int]) -> tuple[int,
 
 
 @functools.cache
-def rule_for(op: private.Op) -> Rule:
+def rule_for(op: private.Op, hosted_as: str | None) -> Rule:
+    """An op that is left to the host takes the name by which the user did so."""
+    name = hosted_as or str(op)
+
     def unknown(call: Call, *args: Any, **kwargs: Any) -> list[Array]:
         named = private.defaults(op) | dict(zip(dict(private.parameters(op)), args)) | kwargs
         leaves = private.tree_leaves(named)
@@ -34,8 +37,8 @@ def rule_for(op: private.Op) -> Rule:
         options = repr([leaf for leaf in leaves if not isinstance(leaf, Array)])
         if torch.Tag.pointwise in op.tags:
             operands = [jnp.broadcast_to(x, call.shape) for x in operands]
-            return stand_in(str(op), operands, call.results, (), options)
+            return stand_in(name, operands, call.results, (), options)
         ranks = {x.ndim for x in operands} | {len(result.shape) for result in call.results}
-        return stand_in(str(op), operands, call.results, _along(op, named, ranks), options)
+        return stand_in(name, operands, call.results, _along(op, named, ranks), options)
 
     return Rule(unknown)

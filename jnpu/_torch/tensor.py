@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -130,6 +131,8 @@ class NpuTensor(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """As torch_npu's tensors do, it loads anywhere with `map_location` and `weights_only`."""
+        if isinstance(self, torch.nn.Parameter):
+            return private.rebuild_parameter, (self.data, self.requires_grad, OrderedDict())
         return private.rebuild_on_device, (
             self.host,
             self.dtype,
@@ -141,4 +144,6 @@ class NpuTensor(torch.Tensor):
         twin = self.detach().clone().requires_grad_(self.requires_grad)
         own = {name: value for name, value in vars(self).items() if name not in ("host", "cell")}
         vars(twin).update(copy.deepcopy(own, memo))
+        if self.is_leaf and self.grad is not None and not isinstance(self, torch.nn.Parameter):
+            twin.grad = self.grad.clone()
         return twin

@@ -9,7 +9,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,14 +30,11 @@ from .tensor import NpuTensor
 
 _MOST_KNOWN_ELEMENTS = 2**22
 
-Line = tuple[str, int]
+# An odd number, so that Python's arithmetic on it is unlikely to fail.
+_ANY_FLOAT = 0.739
 
-
-class Reading(NamedTuple):
-    """A value that left the device, and the line that took it."""
-
-    line: Line
-    value: Array
+Test = tuple[str, int, int]
+"""A place where Python reads one boolean: its file, its line and its instruction."""
 
 
 _traced = functools.lru_cache(maxsize=2**14)(lambda *key: jax.jit(kernels.as_function(*key)))
@@ -47,16 +44,17 @@ class Tracing:
     """One trace of a function.
 
     Attributes:
-        contrary: a line that is told other values than the true ones, to see whether it minds.
-        readings: the values that left the device, apart from those that are known to be harmless.
-        selections: masks that picked rows.
+        contrary: the tests that are told the opposite, to see whether the function minds.
+        tests: the booleans that Python read, apart from those that are known to be harmless.
+        escaped: other values that count as results: those that Python read, and masks that picked
+            rows.
         steps: a summary of each op, to compare one trace with another.
     """
 
-    def __init__(self, contrary: Line | None = None) -> None:
+    def __init__(self, contrary: frozenset[Test] = frozenset()) -> None:
         self.contrary = contrary
-        self.readings: list[Reading] = []
-        self.selections: list[Array] = []
+        self.tests: list[tuple[Test, Array]] = []
+        self.escaped: list[Array] = []
         self.steps: list[Hashable] = []
         self._dropped_values = False
 
@@ -99,18 +97,24 @@ class Tracing:
         """The values that Python gets. Unknown ones are made up: an `all` holds, an `any` fails."""
         cell = self._cell(x)
         values = self._values(x)
-        line = _reading_line()
-        if values is not None and is_inside(line[0], "transformers"):
+        place = _reading_place()
+        if values is not None and is_inside(place[0], "transformers"):
             return values  # It looks at masks and positions, to skip work that changes nothing.
         if values is None:
             if self._dropped_values and x.dtype == torch.bool:
                 raise LimitError("The function reads a mask that is too large to be computed.")
-            guess = x.dtype != torch.bool or cell.root.made_by == "all"
-            values = torch.full(x.shape, guess, dtype=x.dtype, device="cpu")
-        self.readings.append(Reading(line, cell.read()))
-        if line != self.contrary:
+            guess = cell.root.made_by == "all" if x.dtype == torch.bool else 1
+            fill = _ANY_FLOAT if x.is_floating_point() else guess
+            values = torch.full(x.shape, fill, dtype=x.dtype, device="cpu")
+        if x.dtype != torch.bool or x.ndim:
+            self._escape("read by Python", cell.read())
             return values
-        return ~values if x.dtype == torch.bool else values + 1
+        self.tests.append((place, cell.read()))
+        return ~values if place in self.contrary else values
+
+    def _escape(self, how: str, value: Array) -> None:
+        """From here on, any of its elements may meet any other."""
+        self.escaped += stand_in(how, [value], [Spec((), value.dtype)], None)
 
     # Ops
 
@@ -137,7 +141,7 @@ class Tracing:
             values = [x.mT if _is_transposed(place) else x for x, place in zip(values, places)]
         if not op.is_view:
             picked = (cell.root for cell, x in zip(cells, operands) if x.ndim)
-            self.selections += [mask for root in picked for mask in root.chosen_by]
+            self.escaped += [mask for root in picked for mask in root.chosen_by]
         with self._in_scope():
             return function(*values), function
 
@@ -153,11 +157,18 @@ class Tracing:
             return self._every_place(args[0])
         if op is aten._assert_async.msg or op is aten._assert_async.default:
             return None
+        if op is aten.unsafe_split.Tensor:  # It makes views, though it does not say so.
+            op = aten.split.Tensor
+        if private.base_name(op) == "set":
+            raise UnmodelledOpError("An audit cannot follow Tensor.set_. Use a view instead.")
+        if private.base_name(op) == "as_strided":  # It can reach all of the storage.
+            self._escape(str(op), self._cell(args[0]).root.read())
         hosts = self._on_hosts(op, args, kwargs)
         results = tensors_in(hosts)
         if not results:
             return hosts
-        rule = MOVES.get(op) or stand_ins.rule_for(op)
+        hosted = session.current().hosted_as(private.base_name(op))
+        rule = stand_ins.rule_for(op, hosted) if hosted or op not in MOVES else MOVES[op]
         specs = tuple(map(arrays.spec_of, results))
         traced, function = self._apply(op, rule, args, _without_placement(kwargs), specs)
         if op is aten.unbind.int and args[1:] in ((1,), [1]):
@@ -258,9 +269,9 @@ def _writer(
     return lambda base, part: put(base, part, number, *args, **kwargs)
 
 
-def _reading_line() -> Line:
-    """The innermost frame outside PyTorch and jnpu."""
+def _reading_place() -> Test:
+    """In the innermost frame outside PyTorch and jnpu."""
     frame: Any = sys._getframe(1)
     while any(is_inside(frame.f_code.co_filename, package) for package in ("torch", "jnpu")):
         frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
+    return frame.f_code.co_filename, frame.f_lineno, frame.f_lasti

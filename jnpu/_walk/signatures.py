@@ -46,8 +46,8 @@ def axes_of(node: Node) -> Axes | None:
     if node.eqn.primitive is op_p:
         return _of_op(node)
     signature = _SIGNATURES.get(node.name)
-    if isinstance(node.eqn.primitive, StandIn) and node.params["along"] is not None:
-        signature = _of_stand_in
+    if isinstance(node.eqn.primitive, StandIn):
+        signature = None if node.params["along"] is None else _of_stand_in
     if signature is None:
         return None
     inputs, outputs = ([aval.shape for aval in avals] for avals in (node.inputs, node.outputs))
