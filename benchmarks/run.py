@@ -9,15 +9,15 @@ figures.
 import sys
 
 import jax
-import kernels
 import programs
 import pytorch
+import single_ops
 import ways
 
 GROUPS = {
-    "matmul": kernels.matmul,
-    "rows": kernels.rows,
-    "random": kernels.random,
+    "matmul": single_ops.matmul,
+    "rows": single_ops.rows,
+    "random": single_ops.random,
     "model": programs.model,
     "sweep": programs.sweep,
     "races": programs.races,

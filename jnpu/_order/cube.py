@@ -30,7 +30,7 @@ _BLOCK_OUTPUTS = 2**20
 _FEW_ROWS_COLUMNS = 256
 _INTERLEAVED_COLUMNS = 32
 # Up to this many outputs in a block, dispatching a loop's passes costs more than running them.
-_ONE_KERNEL_OUTPUTS = 2**15
+_ONE_KERNEL_OUTPUTS = 2**14
 
 
 class _Problem(NamedTuple):

@@ -54,6 +54,9 @@ def composite(*ops: private.Op) -> Callable[[Callable[..., Any]], Callable[..., 
 
 
 def dispatch(op: private.Op, args: Arguments, kwargs: Keywords) -> Any:
+    # On one thread the last duplicate index wins, and no idle thread spins on a core of XLA's.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     try:
         with private.without_torch_function():
             written = _written_in_other_ops(op)
@@ -61,6 +64,8 @@ def dispatch(op: private.Op, args: Arguments, kwargs: Keywords) -> Any:
             return launch(op, args, kwargs) if result is NotImplemented else result
     except Error as error:
         raise with_line(error, current_line()) from None
+    finally:
+        torch.set_num_threads(threads)
 
 
 @functools.cache
@@ -186,11 +191,7 @@ def exactly(now: Session, op: private.Op, args: Arguments, kwargs: Keywords) -> 
         kwargs = kwargs | {"device": torch.device("cpu")}
     host_args, host_kwargs = map_tensors(host_of, (args, kwargs))
     with private.without_view_tracking():
-        if _writes_by_index(op):
-            with private.one_thread_writes():
-                result = op(*host_args, **host_kwargs)
-        else:
-            result = op(*host_args, **host_kwargs)
+        result = op(*host_args, **host_kwargs)
     if now.listener and not op.is_view:
         _report_exact(now, op, args, kwargs)
     if leaves:
@@ -198,11 +199,6 @@ def exactly(now: Session, op: private.Op, args: Arguments, kwargs: Keywords) -> 
     if private.writes(op):
         return _written_tensors(result, tensors_in((args, kwargs)))
     return map_tensors(NpuTensor, result)
-
-
-@functools.cache
-def _writes_by_index(op: private.Op) -> bool:
-    return private.base_name(op) in WRITE_BY_INDEX
 
 
 def _report_exact(now: Session, op: private.Op, args: Arguments, kwargs: Keywords) -> None:

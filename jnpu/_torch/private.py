@@ -1,10 +1,9 @@
 """Every private API of PyTorch that jnpu uses. tests/test_torch_device.py exercises each."""
 
-import contextlib
 import os
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
@@ -155,18 +154,6 @@ def decompositions(op: Op) -> list[Callable[..., Any]]:
     """PyTorch's own ways to write `op` in other ops: in Python, and then in C++."""
     found = [_decomp.decomposition_table.get(op), _composite(op, "CompositeExplicitAutograd")]
     return [each for each in found if each is not None]
-
-
-@contextlib.contextmanager
-def one_thread_writes() -> Iterator[None]:
-    """Makes the last duplicate index win on the CPU, whatever the number of threads."""
-    was_on = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch._C._set_deterministic_algorithms(was_on, warn_only=warn_only)
 
 
 def newest_autograd_node() -> int:
