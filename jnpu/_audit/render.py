@@ -63,7 +63,7 @@ def _verdict(report: Report) -> str:
         sentences.append(
             f"For {_listed(report.by_definition)}, that rests on the level's definition alone."
         )
-    if own := [finding.op for finding in report.findings if finding.own_device]:
+    if own := [finding.op for finding in report.findings if finding.own_device and finding.cure]:
         sentences.append(f"Set the level of {_listed(own)} on its own device.")
     return " ".join(sentences)
 
