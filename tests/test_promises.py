@@ -109,7 +109,7 @@ def test_level_3_ignores_trailing_zeros(chip):
         return changed(short, long)
 
     assert share(3) == 0
-    assert (share(1) > 0) == (jnpu.get_soc(chip).cube_cores > 1)
+    assert share(1) > 0  # Even a lone core adds so long a K in chunks.
 
 
 @pytest.mark.slow
