@@ -1,5 +1,6 @@
 """`audit`, `routes` and `emulate` of PyTorch modules and functions, and tensor parallelism."""
 
+import functools
 import types
 
 import jax
@@ -188,7 +189,10 @@ def test_what_a_module_stores_is_kept_by_emulate_and_not_by_an_audit():
     assert_same_bits(result, model(torch.tensor(x)).numpy())
 
 
-def test_host_names_aten_ops():
+def test_host_names_aten_ops(request):
+    # The host's FFT follows the number of threads, and the device runs the host's ops on one.
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
     fn, x = from_torch(lambda x: torch.fft.rfft(x).real.lgamma()), normal(0, 4, 8)
     assert_same_bits(emulate(fn, CURED, host=["fft", "lgamma"])(x), fn(x))
     report = audit(fn, x, device=CURED, host=["fft", "lgamma"], check="run")
