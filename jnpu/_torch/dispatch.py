@@ -10,7 +10,7 @@ import torch
 from .._errors import Error, UnmodelledOpError
 from .._source import current_line, with_line
 from . import arrays, kernels, private, session
-from .exact import WRITE_BY_INDEX, is_exact
+from .exact import is_exact
 from .rules.table import MOVES, RULES, Rule, aten
 from .session import Session
 from .signature import Signature
@@ -24,7 +24,7 @@ COMPOSITES: dict[private.Op, Callable[..., Any]] = {}
 """Ops that are written in other ops. One may return NotImplemented, to leave a call alone."""
 
 _CONTAINERS = (list, tuple, dict)
-_TAKE_CPU_INDICES = ("index", "_unsafe_index", *WRITE_BY_INDEX[:3])
+_TAKE_CPU_INDICES = ("index", "_unsafe_index", "index_put", "_index_put_impl", "_unsafe_index_put")
 # fmt: off
 _COPIES = frozenset({
     "empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided", "zeros_like",
@@ -89,12 +89,14 @@ def map_tensors(function: Callable[[Any], Any], values: Any) -> Any:
 def tensors_in(values: Any) -> list[Any]:
     if isinstance(values, torch.Tensor):
         return [values]
+    if not isinstance(values, _CONTAINERS):
+        return []
     found = []
-    for value in values if isinstance(values, list | tuple) else ():
+    for value in values.values() if isinstance(values, dict) else values:
         if isinstance(value, torch.Tensor):
             found.append(value)
         elif isinstance(value, _CONTAINERS):
-            found += tensors_in(list(value.values()) if isinstance(value, dict) else value)
+            found += tensors_in(value)
     return found
 
 
@@ -142,10 +144,10 @@ def _stays_integer(op: private.Op, args: Arguments, kwargs: Keywords, tensors: A
         return False
     if torch.Tag.nondeterministic_seeded in op.tags or kwargs.get("rounding_mode") == "trunc":
         return False
-    return private.writes(op) or _gives_integers(op, Signature.of(_ANY, args, kwargs, False)[0])
-
-
-_ANY = Rule(print)
+    if private.writes(op):
+        return True
+    signature, _ = Signature.of(args, kwargs)
+    return _gives_integers(op, signature)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -163,7 +165,9 @@ def by_rule(now: Session, op: private.Op, rule: Rule, args: Arguments, kwargs: K
     if now.listener:
         _report(now, op, rule, args, kwargs)
     numbers_as_data = rule.pointwise and not rule.fixed_numbers
-    signature, operands = Signature.of(rule, args, kwargs, numbers_as_data)
+    signature, operands = Signature.of(
+        args, kwargs, minds_layout=rule.minds_layout, numbers_as_data=numbers_as_data
+    )
     hosts = [host_of(x) if isinstance(x, torch.Tensor) else x for x in operands]
     return map_tensors(NpuTensor, kernels.run(now, op, rule, signature, hosts))
 
@@ -171,10 +175,9 @@ def by_rule(now: Session, op: private.Op, rule: Rule, args: Arguments, kwargs: K
 def _report(now: Session, op: private.Op, rule: Rule, args: Arguments, kwargs: Keywords) -> None:
     """Tells the listener what the chip is asked to run."""
     assert now.listener is not None
+    signature, _ = Signature.of(args, kwargs, minds_layout=rule.minds_layout)
     if rule.pointwise:  # Only the dtypes matter, so one trace serves all shapes and numbers.
-        signature = Signature.of(rule, args, kwargs, False)[0].flattened(1).with_any_numbers()
-    else:
-        signature = Signature.of(rule, args, kwargs, False)[0]
+        signature = signature.flattened(1).with_any_numbers()
     results = kernels.expected_results(op, rule, signature)
     now.listener(kernels.kernel_for(rule, signature, results, now.target(now.scope)).launches)
 

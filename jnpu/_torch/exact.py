@@ -43,7 +43,7 @@ _EXACT = frozenset({
     "adaptive_max_pool3d",
 })
 # fmt: on
-WRITE_BY_INDEX = ("index_put", "_index_put_impl", "_unsafe_index_put", "put", "index_copy")
+_WRITE_BY_INDEX = ("index_put", "_index_put_impl", "_unsafe_index_put", "put", "index_copy")
 _ACCUMULATE = 3  # The position of that flag.
 
 
@@ -70,6 +70,6 @@ def is_exact(op: private.Op, args: Sequence[Any], kwargs: dict[str, Any]) -> boo
     name = _base_name(op)
     if name in ("abs", "sgn"):
         return not args[0].is_complex()
-    if name in WRITE_BY_INDEX:
+    if name in _WRITE_BY_INDEX:
         return not (args[_ACCUMULATE] if len(args) > _ACCUMULATE else kwargs.get("accumulate"))
     return False

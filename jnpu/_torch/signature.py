@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .rules.table import Rule, Transposed
+from .rules.table import Transposed
 
 # These stay constants of a kernel, so that a rule can test for them.
 _USUAL_NUMBERS = (0, 1, -1, 2)
@@ -42,7 +42,12 @@ class Signature(NamedTuple):
 
     @classmethod
     def of(
-        cls, rule: Rule, args: Sequence[Any], kwargs: dict[str, Any], numbers_as_data: bool
+        cls,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        *,
+        minds_layout: bool = False,
+        numbers_as_data: bool = False,
     ) -> tuple["Signature", list[Any]]:
         """With the tensors and the numbers that fill its places, in order."""
         operands: list[Any] = []
@@ -50,7 +55,7 @@ class Signature(NamedTuple):
         def freeze(value: Any) -> Frozen:
             if isinstance(value, torch.Tensor):
                 operands.append(value)
-                transposed = rule.minds_layout and _is_transposed(value)
+                transposed = minds_layout and _is_transposed(value)
                 return Slot(tuple(value.shape), value.dtype, transposed)
             if isinstance(value, list | tuple):
                 return tuple(map(freeze, value))

@@ -94,7 +94,7 @@ class Tracing:
         return x.host if self._cell(x).root.known and not x.host.is_meta else None
 
     def read(self, x: NpuTensor) -> torch.Tensor:
-        """The values that Python gets. Unknown ones are made up: an `all` holds, an `any` fails."""
+        """The values that Python gets. Unknown ones are made up."""
         cell = self._cell(x)
         values = self._values(x)
         place = _reading_place()
@@ -103,9 +103,7 @@ class Tracing:
         if values is None:
             if self._dropped_values and x.dtype == torch.bool:
                 raise LimitError("The function reads a mask that is too large to be computed.")
-            guess = cell.root.made_by == "all" if x.dtype == torch.bool else 1
-            fill = _ANY_FLOAT if x.is_floating_point() else guess
-            values = torch.full(x.shape, fill, dtype=x.dtype, device="cpu")
+            values = torch.full(x.shape, _guess(x.dtype, cell), dtype=x.dtype, device="cpu")
         if x.dtype != torch.bool or x.ndim:
             self._escape("read by Python", cell.read())
             return values
@@ -129,7 +127,7 @@ class Tracing:
     ) -> tuple[Any, Callable[..., Any]]:
         """The traced results, and the function of the operands that gave them."""
         now = session.current()
-        signature, operands = Signature.of(rule, args, kwargs, numbers_as_data=False)
+        signature, operands = Signature.of(args, kwargs, minds_layout=rule.minds_layout)
         if results is ...:
             results = kernels.expected_results(op, rule, signature)
         function = _traced(rule, signature, results, now.target(now.scope))
@@ -242,6 +240,12 @@ class Tracing:
             cell.root.known = False
         else:
             old_values.copy_(values)
+
+
+def _guess(dtype: torch.dtype, cell: Cell) -> float:
+    if dtype == torch.bool:
+        return cell.root.made_by == "all"  # So checks of the inputs pass: an `any` finds nothing.
+    return _ANY_FLOAT if dtype.is_floating_point else 1
 
 
 def _is_transposed(place: Any) -> bool:
