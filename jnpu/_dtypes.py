@@ -17,10 +17,13 @@ I8, I16, I32, I64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 U8, U16, U32, U64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
 F16, F32, F64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
 BF16 = np.dtype(jnp.bfloat16)
+E4M3, E5M2 = np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)
 C64, C128 = (np.dtype(f"complex{bits}") for bits in (64, 128))
 
 FLOATS = (F32, F16, BF16)
 """The float dtypes in which the AI Core computes."""
+
+FLOAT8 = (E4M3, E5M2)
 
 # These are abbreviated to their kind and their bits, such as `f32` and `u8`.
 _REGULAR = (I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64, C64, C128)

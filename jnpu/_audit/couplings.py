@@ -1,13 +1,19 @@
 """Findings whose cause is the function itself, which no level cures."""
 
+import dataclasses
+import functools
+
 from .._source import UNKNOWN
 from .._walk.frames import Node
 from ..ops._op import op_p
+from ..ops._quantize import SharesScales
 from .finding import PROGRAM, Finding
 from .flow import Suspect
+from .paired import PairedStep
 from .tracing import Divergence, Growth
 from .tracks import Coupling
 from .uses import Growing
+from .witness import neighbours_witness
 
 _UNKNOWN = "jnpu has no rule for how this moves the {}, so it cannot vouch for it."
 
@@ -75,8 +81,24 @@ def coupling_findings(
             scope=node.scope,
             count=len(suspect.steps),
         )
-        by_line.setdefault(node.source, finding)
+        by_line.setdefault(node.source, _with_shared_scale(finding, step))
     return list(by_line.values())
+
+
+def _with_shared_scale(finding: Finding, step: PairedStep) -> Finding:
+    """A quantise op whose blocks span tokens can say more, and show it."""
+    launch = step.launches[1] if step.launches else None
+    if not (launch and isinstance(launch.op, SharesScales) and step.inputs[0].growing):
+        return finding
+    spec = launch.inputs[0]
+    return dataclasses.replace(
+        finding,
+        cause="Several tokens share one scale, so a token's codes depend on the others.",
+        advice="Give each token its own scales, or use a fixed scale.",
+        _witness=functools.partial(
+            neighbours_witness, launch.op, launch.device, spec, step.inputs[0].growing[0]
+        ),
+    )
 
 
 def divergence_finding(divergence: Divergence, growth: Growth, axis: str) -> Finding:

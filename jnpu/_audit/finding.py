@@ -33,6 +33,7 @@ class Finding:
         scope: the `jax.named_scope` path of its first use, which `levels=` accepts.
         count: how many steps of the program share this line, op and shapes.
         own_device: for a call of `jnpu.ops`, its device, which the audit's does not replace.
+        advice: what to do instead, for some findings that no level cures.
 
     Example:
         >>> import jax, jnpu
@@ -55,6 +56,7 @@ class Finding:
     scope: str = ""
     count: int = 1
     own_device: str = ""
+    advice: str = ""
     _witness: Callable[[], Witness] | None = dataclasses.field(default=None, compare=False)
 
     def witness(self) -> Witness:
@@ -86,7 +88,9 @@ class Finding:
 
     @property
     def remedy(self) -> str:
-        return "No level cures it." if self.cure is None else f"Level {self.cure} cures it."
+        if self.cure is None:
+            return f"No level cures it. {self.advice}".strip()
+        return f"Level {self.cure} cures it."
 
     def __repr__(self) -> str:
         call = f"{self.op} {self.shapes}".strip()

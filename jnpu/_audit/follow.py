@@ -164,12 +164,13 @@ class Follower:
         return [found] if found else None
 
     def _grouped(self, step: PairedStep, axes: Axes, tracks: list[Track]) -> list[Track] | None:
-        rows, weights, group_sizes = tracks
+        rows, weights, group_sizes, *scales = tracks
         if not indexing.grouped_by_own_keys(step, rows, group_sizes):
             return None
         others = {label: how for label, how in axes.actions.items() if how is not Action.GROUPS}
         harmless_sizes = Track(blame=group_sizes.blame)
-        return self._by_axes(step, axes._replace(actions=others), [rows, weights, harmless_sizes])
+        operands = [rows, weights, harmless_sizes, *scales]
+        return self._by_axes(step, axes._replace(actions=others), operands)
 
     def with_fact(
         self, step: PairedStep, name: str, tracks: Sequence[Track], results: list[Track]

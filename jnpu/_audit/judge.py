@@ -120,6 +120,10 @@ class Judge:
         stages = [side.stage for side in found.sides if not side.stage.is_plain]
         # Likewise a cut says more than a rotation, which a lower level cures.
         stages = [stage for stage in stages if stage.uniform] or stages or [left.stage, right.stage]
+        variants = [side.stage for side in found.sides if side.stage.advice]
+        if left.stage.variant == right.stage.variant:
+            variants = []
+        stages = variants or stages
         cause = " ".join(dict.fromkeys(stage.cause for stage in stages))
         if right.padding:
             cause = "Masked tokens in front move the others into other steps and lanes of the sum."
@@ -137,6 +141,7 @@ class Judge:
             rows=() if left.stage.races else (left.sample, right.sample),
             switches=found.switches,
             own_device=own_device,
+            advice=variants[0].advice if variants else "",
             _witness=functools.partial(witness, use, found),
         )
 

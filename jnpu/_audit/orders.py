@@ -84,6 +84,8 @@ def compare(use: Use, left: Side, right: Side) -> Disagreement | None:
     """`right` may have more terms than `left`, which then count as zeros."""
     if 0 in left.specs[-1].shape or not left.stage.terms:
         return None
+    if left.stage.variant != right.stage.variant:
+        return Disagreement((left, right), (left.stage.order, right.stage.order))
     if left.stage.uniform and right.stage.uniform:
         pairs = [(left.stage.order, right.stage.order)]
     else:
@@ -154,7 +156,9 @@ def position(use: Use, sizes: range) -> Disagreement | None:
 
 def _keeps_its_tiles(use: Use, before: Stage, after: Stage) -> bool:
     """Whether the first sample plainly takes the same orders, which saves looking at each tile."""
-    if before.tail or after.tail or (before.orders, before.tile) != (after.orders, after.tile):
+    if before.tail or after.tail or before.variant != after.variant:
+        return False
+    if (before.orders, before.tile) != (after.orders, after.tile):
         return False
     (axis,) = use.output.axes
     label = use.axes.outputs[0][axis]

@@ -10,11 +10,12 @@ import numpy as np
 
 from .. import ops
 from .._axes import Labels
+from .._chips.device import Device
 from .._compare import Comparison, compare
 from .._dtypes import BF16, F32, Spec, is_float
 from .._errors import LimitError
 from ..ops._call import run_key
-from ..ops._op import Context
+from ..ops._op import Context, Op
 from .orders import Disagreement, Side
 from .uses import Use
 
@@ -149,6 +150,7 @@ class _Trial:
     def run(self, seed: int) -> list[np.ndarray]:
         rng = np.random.default_rng(seed)
         inputs = [self._one_sample(position, rng, seed) for position in range(len(self.growing))]
+        inputs = self.op.witness_inputs(inputs, rng)
         if self.races:
             contexts = [Context(self.use.device, key=run_key(2 * seed + run)) for run in (0, 1)]
             return [np.asarray(self.op(context, *jax.device_put(inputs))) for context in contexts]
@@ -196,7 +198,7 @@ def witness(use: Use, found: Disagreement) -> Witness:
     products = math.prod(right.specs[-1].shape) * right.stage.terms if trial.op.multiplies else 0
     too_large = elements > _MOST_ELEMENTS or products > _MOST_PRODUCTS
     ways = [] if too_large else [(description, trial.run)]
-    if trial.op.linear and trial.op.multiplies:
+    if trial.op.linear and trial.op.multiplies and left.stage.variant == right.stage.variant:
         reason = "is too large to run" if too_large else "rounds the change away on these inputs"
         stand_in = f"{call} {reason}, so {_SAMPLE_SUMS} sums were added in both orders"
         ways.append((stand_in, trial.run_orders))
@@ -208,3 +210,16 @@ def witness(use: Use, found: Disagreement) -> Witness:
         if found_witness.differs:
             break
     return found_witness
+
+
+def neighbours_witness(op: Op, device: Device, spec: Spec, axis: int) -> Witness:
+    """Runs an op of one operand twice, with larger values in all but the first item along `axis`."""
+    usual = np.random.default_rng(0).standard_normal(spec.shape, F32)
+    larger = usual.copy()
+    np.moveaxis(larger, axis, 0)[1:] *= 3
+    first, second = (
+        np.asarray(op(Context(device), jax.device_put(x.astype(spec.dtype)))).take(0, axis)
+        for x in (usual, larger)
+    )
+    description = f"{op.name} of {spec}, one token beside two sets of others"
+    return Witness(description, first, second, compare(first, second))

@@ -33,6 +33,17 @@ class Formats:
     sqrt_keeps_subnormals: bool
 
 
+NarrowName = Literal["int8", "int4", "float8_e4m3fn", "float8_e5m2", "hifloat8", "mxfp8", "mxfp4"]
+
+
+@dataclasses.dataclass(frozen=True)
+class NarrowFormat:
+    """A format of 8 bits or fewer that the cube multiplies, and how many terms a step takes."""
+
+    name: NarrowName
+    step: Literal[1, 2, 4, 8, 16, 32, 64]
+
+
 @dataclasses.dataclass(frozen=True)
 class Cube:
     step: Step
@@ -43,6 +54,7 @@ class Cube:
     float32_conv: bool
     probed: bool
     fp16_rounds_result: bool = False
+    formats: tuple[NarrowFormat, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +115,39 @@ class VectorRules:
     decode_split_percent: Threshold = 0
     decode_split_min_keys: Threshold = 0
     decode_part_keys: Count = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedRules:
+    """The kernels that serving frameworks call. A pair is for 16-bit floats, then for float32."""
+
+    add_rms_norm: Dtypes = ()
+    swiglu: Dtypes = ()
+    rotary: Dtypes = ()
+    moe: Dtypes = ()
+    rotary_only_half_of: Threshold = 0
+    norm_scale_rounds_once: bool = False
+    add_norm_rounds_twice: bool = False
+    add_norm_unrounded_above: Threshold = 0
+    add_norm_longest_row: tuple[Threshold, Threshold] = (0, 0)
+    add_norm_tile: tuple[Count, Count] = (1, 1)
+    swiglu_float32_by_sigmoid: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class QuantizedRules:
+    """How the quantise ops and the quantised matmuls differ between chips."""
+
+    dynamic: Literal["divide", "multiply", "invert"] = "divide"
+    long_row: tuple[Threshold, Threshold] = (0, 0)
+    long_smoothed_row: tuple[Threshold, Threshold] = (0, 0)
+    lone_scale_is_packed: bool = False
+    decode_rows: Threshold = 0
+    decode_skips_rows: Threshold = 0
+    decode_skips_k: Interval = (0, 0)
+    decode_skips_min_n: Threshold = 0
+    expansion_rows: Threshold = 0
+    bfloat16_weights_round_once: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -243,6 +288,9 @@ class Promises:
     attention_backward: Promise = Promise()
     conv: Promise = Promise()
     grouped_matmul: Promise = Promise()
+    quantized_matmul: Promise = Promise()
+    weight_quantized_matmul: Promise = Promise()
+    moe: Promise = Promise()
     batch_norm: Promise = Promise()
     weight_gradient: Promise = Promise()
     index_put: Promise = Promise()
@@ -300,6 +348,8 @@ class Soc:
     aicpu: AiCpuRules
     promises: Promises = Promises()
     torch: TorchRules = TorchRules()
+    fused: FusedRules = FusedRules()
+    quantized: QuantizedRules = QuantizedRules()
 
     def basis(self, *fields: str) -> Basis:
         """How well a rule that reads these fields is known."""

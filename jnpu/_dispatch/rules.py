@@ -13,26 +13,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._dtypes import F32, I32, is_float, is_inexact
+from .._dtypes import F32, I32, is_float
 from .._errors import UnmodelledOpError
 from .._numerics.elementwise import FUNCTIONS
 from .._order.windows import Window, patches
 from .._plan.promises import Claim
-from .._plan.promotion import promote
 from .._walk.frames import Node
 from .._walk.signatures import windows_of
 from ..ops._call import with_rank
 from ..ops._collectives import all_reduce_rows, reduce_scatter_rows
-from ..ops._conv import Conv, Groups, convolve
 from ..ops._cumsum import cumsum_along
 from ..ops._elementwise import cast, compute
-from ..ops._matmul import Matmul
 from ..ops._scatter import Scatter, scatter_rows
 from ..ops._sum import sum_over
+from .products import PRODUCT_RULES
 from .scatters import SCATTER_RULES
-from .site import Rule, Site, each_alone, merge_axes, merge_to_front, other_axes
+from .site import Rule, Site, merge_to_front
 
-RULES: dict[str, Rule] = dict(SCATTER_RULES)
+RULES: dict[str, Rule] = SCATTER_RULES | PRODUCT_RULES
 
 
 def rule(name: str) -> Callable[[Rule], Rule]:
@@ -145,49 +143,6 @@ def _cumprod(site: Site, x: Array, *, axis: int, reverse: bool) -> Array:
 @rule("cumlogsumexp")
 def _cumlogsumexp(site: Site, x: Array, *, axis: int, reverse: bool) -> Array:
     return lax.associative_scan(jnp.logaddexp, x, reverse, axis)
-
-
-# The cube
-
-
-@rule("dot_general")
-def _dot_general(
-    site: Site, a: Array, b: Array, *, dimension_numbers: Any, preferred_element_type: Any, **_: Any
-) -> Array:
-    """The chip's options decide the precision, so JAX's `precision` is ignored."""
-    (a_inner, b_inner), (a_batch, b_batch) = dimension_numbers
-    a_free = other_axes(a, a_inner, a_batch)
-    b_free = other_axes(b, b_inner, b_batch)
-    shape = [a.shape[axis] for axis in (*a_batch, *a_free)] + [b.shape[axis] for axis in b_free]
-    dtype = np.dtype(preferred_element_type or promote(a.dtype, b.dtype))
-    a, b = (x if is_inexact(x.dtype) else cast(site.context, x, dtype) for x in (a, b))
-    # An operand is plain if it is stored as [M, K] or as [K, N].
-    a_transposed = bool(a_free and a_inner) and a.ndim - 1 not in a_inner
-    transposed = bool(b_free) and b.ndim - 1 in b_inner
-    b_matrix = (b_free, b_inner) if transposed else (b_inner, b_free)
-    left = merge_axes(a, [*each_alone(a_batch), a_free, a_inner])
-    right = merge_axes(b, [*each_alone(b_batch), *b_matrix])
-    return lax.reshape(Matmul(transposed, dtype, a_transposed)(site.context, left, right), shape)
-
-
-@rule("conv_general_dilated")
-def _conv(site: Site, x: Array, w: Array, *, dimension_numbers: Any, **params: Any) -> Array:
-    x_batch, x_feature, *x_space = dimension_numbers.lhs_spec
-    w_out, w_in, *w_space = dimension_numbers.rhs_spec
-    out_batch, out_feature, *out_space = dimension_numbers.out_spec
-    sizes = [w.shape[axis] for axis in w_space]
-    geometry = [
-        params[name] for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
-    ]
-    # The weight gradient is the convolution in which the input's batch and features trade places.
-    name = "conv_backward" if site.backward and x_batch > x_feature else "conv"
-    dtype = np.dtype(params["preferred_element_type"] or x.dtype)
-    op = Conv(name, tuple(map(Window, sizes, *geometry)), dtype)
-    groups = Groups(params["feature_group_count"], params["batch_group_count"])
-    x = x.transpose(x_batch, *x_space, x_feature)
-    w = w.transpose(*w_space, w_in, w_out)
-    result = convolve(site.context, op, x, w, None, groups)
-    return result.transpose(np.argsort([out_batch, *out_space, out_feature]).tolist())
 
 
 # Pooling

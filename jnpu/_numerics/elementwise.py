@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._dtypes import BOOL, F16, F32, F64, FLOATS, is_float
-from . import double, elementary, special
+from .._dtypes import BOOL, F16, F32, F64, FLOAT8, FLOATS, is_float
+from . import double, elementary, formats, special
 from .rounding import (
     Mode,
     bits,
@@ -167,6 +167,8 @@ def _cast_to_float(x: Array, dtype: np.dtype, saturate: bool) -> Array:
     single = round_float64(x) if x.dtype == F64 else to_float32(x)
     if dtype in FLOATS:
         return narrow(single, dtype, saturate)
+    if dtype in FLOAT8:
+        return formats.encode(single, formats.named(dtype.name), saturate=False)
     # The barrier keeps the compiler from skipping a round trip through an 8-bit float.
     return lax.optimization_barrier(pin(single).astype(dtype))
 
@@ -186,7 +188,7 @@ def cast(x: Array, dtype: np.dtype, saturate: bool = False) -> Array:
         return ~is_zero(x)
     if is_float(dtype):
         return _cast_to_float(x, dtype, saturate)
-    if x.dtype in FLOATS:
+    if x.dtype in (*FLOATS, *FLOAT8):
         return to_float32(x).astype(dtype)
     return x.astype(dtype)
 

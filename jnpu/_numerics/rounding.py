@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from .._dtypes import BF16, F16, F32, F64, I32, U16, U32, is_float
+from .._dtypes import BF16, E4M3, E5M2, F16, F32, F64, FLOAT8, I32, U16, U32, is_float
 
 TINY = 2.0**-126
 """The smallest normal float32 and bfloat16."""
@@ -107,7 +107,20 @@ def to_float32(x: Array) -> Array:
         return from_bits(lax.shift_left(pattern, np.uint32(16)), F32)
     if x.dtype == F16:
         return _from_half(bits(x).astype(U32))
+    if x.dtype == E5M2:
+        return _from_half(bits(x).astype(U32) << 8)
+    if x.dtype == E4M3:
+        return _from_e4m3(bits(x).astype(U32))
     return x.astype(F32)
+
+
+def _from_e4m3(pattern: Array) -> Array:
+    magnitude = pattern & 0x7F
+    normal = (magnitude << 20) + np.uint32((127 - 7) << 23)
+    # A subnormal's bits count units of 2**-9.
+    subnormal = bits(from_bits(magnitude, I32).astype(F32) * np.float32(2.0**-9))
+    unsigned = choose(magnitude < 8, subnormal, choose(magnitude == 0x7F, _QUIET_NAN[F32], normal))
+    return from_bits(unsigned | (pattern & 0x80) << 24, F32)
 
 
 def _from_half(pattern: Array) -> Array:
@@ -140,8 +153,8 @@ def _to_half(pattern: Array) -> Array:
 def widen_flushed(x: Array) -> Array:
     """A reduction's operand: float32, with subnormals counted as zero."""
     single = to_float32(x)
-    if x.dtype == F16:
-        return single  # Every nonzero float16 is a normal float32.
+    if x.dtype in (F16, *FLOAT8):
+        return single  # Every nonzero one is a normal float32.
     return flush(single)
 
 

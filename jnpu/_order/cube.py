@@ -60,7 +60,7 @@ def contract(
     Args:
         load: turns stored operands into the float32 values that the cube multiplies.
         transposed: whether `b` is `[..., N, K]`.
-        bias: `[..., 1, N]`, where the first accumulator starts.
+        bias: `[..., 1, N]` or `[..., M, N]`, where the first accumulator starts.
         key: draws the order of arrival, if the schedule races.
     """
     assert a.shape[-1] == schedule.terms
@@ -89,7 +89,7 @@ def contract(
         b = b.reshape(*b.shape[:kept], *b.shape[-2:])
         return contract(b if transposed else b.mT, a, schedule, load, True).mT.reshape(shape)
 
-    depth = max(schedule.terms, WINDOW)
+    depth = max(schedule.terms, WINDOW, schedule.order.step)
     a = pad_axis(a, -1, depth)
     b = pad_axis(b, -1 if transposed else -2, depth)
     if transposed and rows > FEW_ROWS:
@@ -99,7 +99,8 @@ def contract(
     problem = _Problem(batch, a.shape[:kept], b.shape[:kept], whole, transposed, load)
     operands = [load(a).reshape(-1, rows, depth), b.reshape(-1, *b.shape[-2:])]
     if bias is not None:
-        operands.append(jnp.broadcast_to(bias, batch + bias.shape[kept:]).reshape(-1, 1, columns))
+        bias = jnp.broadcast_to(bias, batch + bias.shape[kept:])
+        operands.append(bias.reshape(whole.matrices, -1, columns))
     return _all_tiles(operands, problem, schedule, rows_are_free).reshape(shape)
 
 

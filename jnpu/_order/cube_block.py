@@ -137,7 +137,7 @@ def _follow(
 
 def sums_steps_first(block: Block, walk: Walk, transposed: bool) -> bool:
     """Whether `_from_step_sums` applies, and is the faster way."""
-    return transposed and block.rows == 1 and walk.step == WINDOW and not walk.ragged
+    return transposed and block.rows == 1 and walk.step >= WINDOW and not walk.ragged
 
 
 def _from_step_sums(
@@ -161,6 +161,12 @@ def _from_step_sums(
     return one_step
 
 
+def _own_bias(bias: Array, corner: Corner, block: Block) -> Array:
+    if bias.shape[1] == 1:
+        return read_slice(bias, (corner.matrix, 0, corner.column), block._replace(rows=1))
+    return read_slice(bias, corner[:3], block)
+
+
 def block_product(
     operands: Sequence[Array],
     corner: Corner,
@@ -177,7 +183,7 @@ def block_product(
         row = read_slice(a, (corner.a_matrix, corner.row, 0), (1, 1, depth))[0, 0]
         own = read_slice(b, (corner.b_matrix, corner.column, 0), (1, block.columns, depth))[0]
         steps = _from_step_sums(row, own, walk.step, load)
-        start = read_slice(bias[0], (corner.matrix, 0, corner.column), block) if bias else None
+        start = _own_bias(bias[0], corner, block) if bias else None
         return _follow(walk, steps, first_window, start, block)
 
     strip = min(STRIP, block.columns)
@@ -210,9 +216,8 @@ def block_product(
 
     initial = None
     if bias:
-        sizes = (block.matrices, 1, block.columns)
-        own_bias = read_slice(bias[0], (corner.matrix, 0, corner.column), sizes)[:, 0]
-        initial = lax.broadcast_in_dim(split_axis(own_bias, 1, strip), shape, (0, 1, 3))
+        in_strips = split_axis(_own_bias(bias[0], corner, block), 2, strip)
+        initial = jnp.broadcast_to(in_strips.swapaxes(1, 2), shape)
     total = _follow(walk, products, first_window, initial, shape)
     by_rows = total.transpose(0, 2, 1, 3).reshape(block.matrices, block.rows, -1)
     return by_rows[..., : block.columns]

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from .form import Cut, Form, Run, refusal, slices_of
 
 WINDOW = 16
-"""The most terms that one pass of the innermost loop reads."""
+"""The terms that one pass of the innermost loop reads, unless a step has more."""
 
 
 class Walk(NamedTuple):
@@ -26,7 +26,7 @@ class Walk(NamedTuple):
     @property
     def width(self) -> int:
         """Terms in a window. More than four roundings in a row leave the CPU waiting on each."""
-        return min(WINDOW, 4 * self.step)
+        return max(self.step, min(WINDOW, 4 * self.step))
 
     @property
     def ragged(self) -> bool:
@@ -46,10 +46,11 @@ class Walk(NamedTuple):
             raise refusal("cube", form)
 
         edges = [0, *itertools.accumulate(run.terms for run in runs)]
-        edges[-1] = max(edges[-1], WINDOW)  # The operands are padded to one window.
-        first_pieces = (0, *itertools.accumulate(map(len, pieces)))
         # A run has a smaller step only if it is too short to fill one.
-        walk = cls(max(run.step for run in runs), tuple(edges), first_pieces, 0)
+        step = max(run.step for run in runs)
+        edges[-1] = max(edges[-1], WINDOW, step)  # The operands are padded to one window.
+        first_pieces = (0, *itertools.accumulate(map(len, pieces)))
+        walk = cls(step, tuple(edges), first_pieces, 0)
         if walk.width % walk.step or runs[0].start % walk.width:
             raise refusal("cube", form)
         return walk._replace(first_window=runs[0].start // walk.width)

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from .._chips.device import Device
-from .._chips.soc import AtomicSplit, Interval, MatmulRules, Soc, Tile, weakest
+from .._chips.soc import AtomicSplit, Interval, MatmulRules, Tile, weakest
 from .._order.order import Order, cdiv, round_down, round_up
 from .._order.schedule import Grid
-from .cube import FOUR_BYTES, cube_step, step_basis
+from .cube import CubeFormat
 from .plan import Stage
 
 Layout = Literal["plain", "linear", "a transposed", "both transposed"]
@@ -26,7 +26,7 @@ class Product(NamedTuple):
     """One launch of `[matrices, M, K] @ [matrices, K, N]`."""
 
     device: Device
-    operand_format: str
+    operand_format: CubeFormat
     matrices: int
     m: int
     k: int
@@ -44,11 +44,11 @@ class Product(NamedTuple):
 
     @property
     def step(self) -> int:
-        return cube_step(self.device.soc, self.operand_format)
+        return self.operand_format.step
 
     @property
     def four_bytes(self) -> bool:
-        return self.operand_format in FOUR_BYTES
+        return self.operand_format.four_bytes
 
     @property
     def chunk(self) -> int:
@@ -128,7 +128,7 @@ def _dealt(product: Product, cores: int, field: str, reason: str) -> Stage | Non
 
 def _small_output(product: Product) -> Stage | None:
     rules = product.rules
-    if product.operand_format != "float32" or product.k < rules.split_small_min_k:
+    if not product.operand_format.is_true_float32 or product.k < rules.split_small_min_k:
         return None
     if product.matrices != 1 or max(product.m, product.n) > rules.split_small_side:
         return None
@@ -191,7 +191,7 @@ def _sliced(product: Product, slices: int = 1) -> Order:
     """K in equal slices. Within one, true float32 is cut again, at every level."""
     span = cdiv(product.k, slices) if slices > 1 else None
     piece = product.rules.float32_span
-    if piece and product.operand_format == "float32":
+    if piece and product.operand_format.is_true_float32:
         return Order(span, piece, step=product.step, join=True)
     return Order(span, step=product.step)
 
@@ -208,7 +208,9 @@ def _stream_every_tile(product: Product) -> Stage | None:
     if depth < max(rules.stream_min_k, rules.stream_k_per_core * cores):
         return None
     # True float32 counts smaller tiles for this test, but not for the number of slices.
-    tested_tile = rules.stream_float32_tile if product.operand_format == "float32" else rules.tile
+    tested_tile = (
+        rules.stream_float32_tile if product.operand_format.is_true_float32 else rules.tile
+    )
     if not 0 < 2 * product.tiles(tested_tile) <= cores:
         return None
     cause = f"Stream-K: the output has too few tiles for {cores} cores, so they share K."
@@ -253,28 +255,30 @@ def matmul_stage(product: Product) -> Stage:
     if order.inner_span and product.k >= 2 * order.inner_span:
         cause = f"A long float32 K is cut every {order.inner_span} terms, at every level."
         return product.stage("float32_span", cause, order)
-    return uncut_stage(product.device.soc, product.operand_format, product.k, order=order)
+    return uncut_stage(product.operand_format, product.k, order=order)
 
 
 def uncut_stage(
-    soc: Soc, operand_format: str, terms: int, name: str = "K", order: Order | None = None
+    operand_format: CubeFormat, terms: int, name: str = "K", order: Order | None = None
 ) -> Stage:
     """One core runs the whole axis as a chain of cube steps."""
-    step = cube_step(soc, operand_format)
-    products = f"{step} {operand_format} products" if step > 1 else f"1 {operand_format} product"
+    kind, step, basis = operand_format
+    products = f"{step} {kind} products" if step > 1 else f"1 {kind} product"
     cause = f"One accumulator runs along {name}, taking {products} in each step."
     orders = (order or Order(step=step),)
-    return Stage(terms, orders, name=name, cause=cause, basis=step_basis(soc, operand_format))
+    return Stage(terms, orders, name=name, cause=cause, basis=basis)
 
 
-def conv_stage(device: Device, operand_format: str, terms: int, weight_gradient: bool) -> Stage:
+def conv_stage(
+    device: Device, operand_format: CubeFormat, terms: int, weight_gradient: bool
+) -> Stage:
     """A convolution is a matmul over its patches. Cores share only the weight gradient."""
     soc = device.soc
     name = "the window"
     if not weight_gradient:
-        return uncut_stage(soc, operand_format, terms, name)
+        return uncut_stage(operand_format, terms, name)
     share = round_up(cdiv(max(terms, 1), soc.cube_cores), _FRACTAL)
-    step = cube_step(soc, operand_format)
+    step = operand_format.step
     if device.level == 0 and "conv_backward" in soc.races:
         order = Order(share, step=step, merge="arrival")
         cause = "Cores add their shares of the weight gradient as they arrive."

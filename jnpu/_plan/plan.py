@@ -18,11 +18,19 @@ from .routing import Route
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stage(Schedule):
-    """One reduction of an op: its orders, why the chip picks them, and how well that is known."""
+    """One reduction of an op: its orders, why the chip picks them, and how well that is known.
+
+    Attributes:
+        variant: names the arithmetic round the sum, where the chip picks among kernels that differ
+            in more than their order.
+        advice: what to do about that choice, which no level fixes.
+    """
 
     name: str
     cause: str
     basis: Basis
+    variant: str = ""
+    advice: str = ""
 
     @property
     def is_plain(self) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .._chips.device import HCCL_MODES, Device
 from .._chips.soc import Promise
-from .cube import FOUR_BYTES
+from .cube import CubeFormat
 
 DEFINED_AT = {"run": 1, "position": 2, "batch": 3}
 """The level whose definition gives each property."""
@@ -26,7 +26,7 @@ class Claim(NamedTuple):
     row: str | None
     terms: int
     contiguous: bool = True
-    cube_format: str = ""
+    cube_format: CubeFormat | None = None
 
 
 class Standing(enum.IntEnum):
@@ -41,14 +41,15 @@ class Standing(enum.IntEnum):
 def _within_floor(claim: Claim, promise: Promise) -> bool:
     if claim.terms <= _COMMUTING_TERMS:
         return True
-    four_bytes = claim.cube_format in FOUR_BYTES
+    four_bytes = claim.cube_format is not None and claim.cube_format.four_bytes
     floor = promise.float32_floor if four_bytes and promise.float32_floor else promise.floor
     return claim.contiguous and claim.terms <= floor
 
 
 def _cell(claim: Claim, promise: Promise, prop: str) -> int | str:
     if prop == "batch":
-        if claim.cube_format == "float32" and 0 < promise.float32_batch_below <= claim.terms:
+        true_float32 = claim.cube_format is not None and claim.cube_format.is_true_float32
+        if true_float32 and 0 < promise.float32_batch_below <= claim.terms:
             return "open"
         if claim.contiguous and 0 < promise.batch_above < claim.terms:
             return 0

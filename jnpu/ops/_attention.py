@@ -1,9 +1,9 @@
 """Fused attention."""
 
 import dataclasses
-import functools
 import math
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,35 +12,38 @@ from jax.typing import ArrayLike
 
 from .._axes import Action, Axes
 from .._chips.device import Device
-from .._dtypes import BOOL, F32, Spec
-from .._errors import ArgumentError, DtypeError
-from .._plan.attention import attention_stages
+from .._dtypes import BOOL, F32, I32, Spec
+from .._errors import ArgumentError, DtypeError, UnmodelledOpError, whole_number
+from .._plan.attention import Attending, attention_stages
 from .._plan.cube import cube_format
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.promises import Claim
 from .._plan.routing import route_op
-from ._attention_kernel import attend, up_to_diagonal
+from ._attention_kernel import Options, Visibility, attend
+from ._attention_tangent import attention_tangent
 from ._call import call_op, with_rank
-from ._elementwise import add_tangents, cast, compute
-from ._kernels import finish, require_modelled
-from ._matmul import Matmul
+from ._elementwise import add_tangents
+from ._kernels import require_modelled
 from ._op import Arrays, Context, Op, Specs, Tangents, broadcast
-from ._softmax import Softmax
-from ._sum import sum_over
+from ._sequences import Lengths, checked_lengths, from_pages, packed, unpacked
+
+_LABELS = {"q": "qd", "k": "kd", "v": "ke", "mask": "qk", "lengths": "ij"}
+STATISTICS = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Attention(Op):
-    """Takes `q[..., kv heads, group, queries, D]`, `k` and `v[..., kv heads, 1, keys, D]`, and
-    maybe a mask.
+    """Takes `q[..., kv heads, group, queries, D]`, and `k` and `v[..., kv heads, 1, keys, D]`.
 
     Attributes:
-        training: whether it is the training kernel, and not the inference one.
+        names: of its operands, among which may also be a "mask", and the "lengths" `[..., 1, 2]`:
+            each sequence's numbers of queries and of keys.
+        page: the keys in a block of a paged cache, or 0.
     """
 
-    scale: float
-    causal: bool
-    training: bool = False
+    options: Options
+    names: tuple[str, ...]
+    page: int = 0
 
     name = "attention"
     multiplies = True
@@ -50,14 +53,16 @@ class Attention(Op):
         require_modelled(q.dtype)
         if not q.dtype == k.dtype == v.dtype:
             raise DtypeError("q, k and v must have one dtype. Cast them.")
-        batch = broadcast(*(x.shape[:-2] for x in operands))
-        output = Spec((*batch, q.shape[-2], v.shape[-1]), q.dtype)
+        rows = (*broadcast(*(x.shape[:-2] for x in operands)), q.shape[-2])
+        output = Spec((*rows, v.shape[-1]), q.dtype)
+        if self.options.with_statistics:
+            output = Spec((*rows, v.shape[-1] + STATISTICS), F32)
         return Signature(output, route_op("batch_matmul", q.dtype, device))
 
     def stages(self, device: Device, operands: Specs) -> tuple[Stage, ...]:
         q, k = operands[:2]
-        operand_format = cube_format("batch_matmul", q.dtype, device)
-        return attention_stages(device, operand_format, q.shape, k.shape, self.training)
+        launch = Attending(q.shape, k.shape, self.options.training, self.page)
+        return attention_stages(device, cube_format("batch_matmul", q.dtype, device), launch)
 
     def claim(self, device: Device, operands: Specs) -> Claim | None:
         return Claim("attention", operands[1].shape[-2])
@@ -66,61 +71,40 @@ class Attention(Op):
         # With a mask of its own, any keys can be hidden.
         q, k, v = operands[:3]
         mask = Spec((*[1] * (len(q.shape) - 1), k.shape[-2]), BOOL)
-        return dataclasses.replace(self, causal=False), [q, k, v, mask]
+        options = self.options._replace(visibility=Visibility())
+        return Attention(options, ("q", "k", "v", "mask"), self.page), [q, k, v, mask]
 
     def axes(self, operands: Specs) -> Axes:
         actions = {"k": Action.SUM, "d": Action.SUM}
-        if self.causal:
+        if self.options.visibility[:2] != (None, None):
             actions["q"] = Action.PLACE
-        inputs = ("qd", "kd", "ke", "qk")[: len(operands)]
+        inputs = [_LABELS[name] for name in self.names]
         return Axes.trailing(len(operands[0].shape), inputs, "qe", **actions)
 
     def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
-        q, k, v, *mask = operands
+        q, k, v = operands[:3]
         if k.shape[-2] == 0:
-            return jnp.zeros((), q.dtype)
-        rounds_away = self.training and q.dtype != F32
-        result = attend(plan, q, k, v, next(iter(mask), None), self.scale, self.causal, rounds_away)
-        return finish(plan, result)
+            return jnp.zeros((), plan.output.dtype)
+        named = dict(zip(self.names, operands))
+        return attend(plan, self.options, q, k, v, named.get("mask"), named.get("lengths"))
 
     def jvp(self, context: Context, result: Array, operands: Arrays, tangents: Tangents) -> Array:
-        """The derivative of the unfused form: the order of the backward kernel is not published."""
-        q, k, v, *mask = operands
-        dq, dk, dv, *dmask = tangents
-        mul = functools.partial(compute, context, "mul")
+        if self.options.with_statistics:
+            raise UnmodelledOpError("Attention's statistics have no derivative.")
+        moved = {name: each for name, each in zip(self.names, tangents) if each is not None}
+        tangent = attention_tangent(context, self.options, dict(zip(self.names, operands)), moved)
+        return add_tangents(context, result, tangent)
 
-        def product(a: Array, b: Array, transposed: bool) -> Array:
-            return Matmul(transposed, F32)(context, cast(context, a, q.dtype), b)
 
-        def scores_of(a: Array, b: Array) -> Array:
-            return mul(product(a, b, transposed=True), self.scale)
+class Request(NamedTuple):
+    """The static arguments of `attention`."""
 
-        weights = self._weights(context, scores_of(q, k), *mask)
-        dscores = [
-            scores_of(a, b) for a, b in ((dq, k), (q, dk)) if a is not None and b is not None
-        ]
-        dscores += [tangent for tangent in dmask if tangent is not None]
-        terms = []
-        if dscores:
-            moved = add_tangents(context, weights, *dscores)
-            centred = compute(context, "sub", moved, sum_over(context, mul(moved, weights), [-1]))
-            terms.append(product(mul(centred, weights), v, transposed=False))
-        if dv is not None:
-            terms.append(product(weights, dv, transposed=False))
-        return add_tangents(context, result, *terms)
-
-    def _weights(self, context: Context, scores: Array, mask: Array | None = None) -> Array:
-        queries, keys = scores.shape[-2:]
-        visible = up_to_diagonal(scores.shape, keys - queries if self.causal else keys)
-        if mask is not None and mask.dtype == BOOL:
-            visible &= mask
-        elif mask is not None:
-            scores = compute(context, "add", scores, cast(context, mask, F32))
-            visible &= mask != -np.inf
-        lowest = np.finfo(F32).min  # Not -inf, so that a row with nothing visible stays finite.
-        softmax = Softmax("softmax", -1, in_attention_backward=True)
-        weights = softmax(context, jnp.where(visible, scores, lowest))
-        return jnp.where(visible, weights, 0)
+    scale: float | None
+    visibility: Visibility
+    training: bool
+    query_lengths: Lengths | None = None
+    key_lengths: Lengths | None = None
+    with_statistics: bool = False
 
 
 def _checked_scale(scale: object, size: int) -> float:
@@ -131,16 +115,15 @@ def _checked_scale(scale: object, size: int) -> float:
     return float(scale)
 
 
-def _attention(
+def _in_one_launch(
     context: Context,
+    request: Request,
+    page: int,
     q: Array,
     k: Array,
     v: Array,
     mask: Array | None,
-    *,
-    causal: bool,
-    scale: float | None,
-    training: bool,
+    lengths: Array | None,
 ) -> Array:
     shapes = ", ".join(str(Spec.of(x)) for x in (q, k, v))
     layout = "[..., heads, tokens, size]"
@@ -168,9 +151,66 @@ def _attention(
         groups = (1, 1) if own_heads == 1 else (kv_heads, own_heads // kv_heads)
         return lax.reshape(x, (*batch, *groups, rows, columns))
 
-    op = Attention(_checked_scale(scale, q.shape[-1]), causal, training)
-    result = op(context, *(grouped(x) for x in (q, k, v, mask) if x is not None))
-    return lax.reshape(result, (*scores[:-1], v.shape[-1]))
+    given = {"q": q, "k": k, "v": v, "mask": mask, "lengths": lengths}
+    operands = {name: grouped(x) for name, x in given.items() if x is not None}
+    scale = _checked_scale(request.scale, q.shape[-1])
+    options = Options(scale, request.visibility, request.training, request.with_statistics)
+    result = Attention(options, tuple(operands), page)(context, *operands.values())
+    return lax.reshape(result, (*scores[:-1], result.shape[-1]))
+
+
+def attend_to_sequences(
+    context: Context,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    table: Array | None,
+    *,
+    request: Request,
+) -> Array:
+    """Packed and paged sequences become one batch, padded to the longest."""
+    query_lengths, key_lengths = request.query_lengths, request.key_lengths
+    if key_lengths is None:
+        if table is not None or query_lengths is not None:
+            raise ArgumentError("query_lengths and block_table need key_lengths as well.")
+        return _in_one_launch(context, request, 0, q, k, v, mask, None)
+
+    page = 0
+    if query_lengths is not None:
+        q = unpacked("q", q, query_lengths)
+    if table is not None:
+        page = k.shape[-2]
+        k, v = (from_pages(x, table, key_lengths) for x in (k, v))
+    elif query_lengths is not None:
+        k, v = unpacked("k", k, key_lengths), unpacked("v", v, key_lengths)
+    longest = max(key_lengths)
+    if (
+        not q.ndim == k.ndim == 4
+        or not len(q) == len(k) == len(key_lengths)
+        or k.shape[2] < longest
+    ):
+        raise ArgumentError(
+            f"{Spec.of(q)} and {Spec.of(k)} do not hold {len(key_lengths)} sequences of up to "
+            f"{longest} keys, as [batch, heads, tokens, size]."
+        )
+    k, v = k[..., :longest, :], v[..., :longest, :]
+    if mask is not None:
+        mask = mask[..., :longest]
+
+    pairs = list(zip(query_lengths or [q.shape[2]] * len(q), key_lengths))
+    lengths = None if len(set(pairs)) == 1 else jnp.asarray(pairs, I32)[:, None, None]
+    result = _in_one_launch(context, request, page, q, k, v, mask, lengths)
+    return result if query_lengths is None else packed(result, query_lengths)
+
+
+def _visibility(causal: bool, window: Any) -> Visibility:
+    if window is None:
+        window = (None, None)
+    if not isinstance(window, Sequence) or len(window) != 2:
+        raise ArgumentError(f"window={window!r} must be a pair: (keys before, keys after).")
+    before, after = (None if side is None else whole_number("window", side) for side in window)
+    return Visibility(before, min(after or 0, 0) if causal else after)
 
 
 def attention(
@@ -183,6 +223,10 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
     kernel: Literal["inference", "training"] = "inference",
+    window: tuple[int | None, int | None] | None = None,
+    query_lengths: Sequence[int] | None = None,
+    key_lengths: Sequence[int] | None = None,
+    block_table: ArrayLike | None = None,
 ) -> Array:
     """`softmax(q @ k.T * scale + mask) @ v`.
 
@@ -200,6 +244,13 @@ def attention(
         scale: `1 / sqrt(size)` by default.
         kernel: "training" is what PyTorch runs, even to decode. At every level it takes blocks of
             1024 keys, shares none, and rounds ties away from zero.
+        window: how many keys a query sees before and after its own place. None is any number.
+        query_lengths: of sequences that are packed end to end. `q` and the result are then
+            `[heads, tokens, size]`, and so are `k` and `v` unless they are paged.
+        key_lengths: of each sequence. Below level 3, the inference kernel cuts every sequence's
+            keys as it does the longest's. Lengths are Python integers, and so static.
+        block_table: `[sequences, blocks]`, each sequence's blocks in a paged cache. `k` and `v` are
+            then `[blocks, heads, block size, size]`.
 
     Example:
         >>> import jnpu, numpy as np
@@ -209,5 +260,11 @@ def attention(
     """
     if kernel not in ("inference", "training"):
         raise ArgumentError(f"kernel={kernel!r} is not defined. Use 'inference' or 'training'.")
-    options = {"causal": bool(causal), "scale": scale, "training": kernel == "training"}
-    return call_op(_attention, device, None, q, k, v, mask, **options)
+    request = Request(
+        scale,
+        _visibility(bool(causal), window),
+        kernel == "training",
+        checked_lengths("query_lengths", query_lengths),
+        checked_lengths("key_lengths", key_lengths),
+    )
+    return call_op(attend_to_sequences, device, None, q, k, v, mask, block_table, request=request)

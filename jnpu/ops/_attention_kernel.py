@@ -1,6 +1,12 @@
-"""Attention's forward kernel: an online softmax over blocks of keys."""
+"""Attention's forward kernel: an online softmax over blocks of keys.
+
+The running maximum is known for every block once the scores are. So all blocks are computed side by
+side, and only their short merge runs in order.
+"""
 
 import functools
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,34 +15,55 @@ from jax import Array, lax
 
 from .._dtypes import BOOL, F32, I32
 from .._numerics.elementwise import decay, fused
-from .._numerics.rounding import narrow, past_ties
-from .._order.additions import add, load_term
-from .._order.axes import pad_axis
+from .._numerics.rounding import narrow, past_ties, to_float32
+from .._order.additions import add, load_term, loaded
+from .._order.axes import pad_axis, split_axis
 from .._order.cube import contract
 from .._order.form import Cut, even_slices, refusal
-from .._order.hints import Index, materialize
+from .._order.hints import materialize
 from .._order.order import cdiv
 from .._order.vector import merge, sum_axis
+from .._plan.attention import cuts_by_count, span_of_share
 from .._plan.cube import cube_format
 from .._plan.plan import Plan
-from ._kernels import cube_load
+from ._kernels import cube_load, finish
 
-_QUERIES_AT_ONCE = 512  # Bounds the memory of the spans' partial results.
+_SCORES_AT_ONCE = 2**22  # Bounds the memory, unless that leaves too few queries.
+_FEWEST_QUERIES = 64
+
+
+class Visibility(NamedTuple):
+    """Which keys a query sees, beside what a mask says.
+
+    Attributes:
+        before, after: how far from its own place; None is any distance.
+        from_start: whether the first query's place is the first key, and not the last's the last.
+        averages: whether a hidden score is the lowest finite one, so that a query that sees no key
+            gives the mean of the values, and not zeros.
+    """
+
+    before: int | None = None
+    after: int | None = None
+    from_start: bool = False
+    averages: bool = False
+
+    def within_window(self, query: Array, key: Array, lengths: tuple[Array | int, ...]) -> Array:
+        """`lengths` are the sequence's numbers of queries and of keys."""
+        distance = key - query - (0 if self.from_start else lengths[1] - lengths[0])
+        visible = jnp.ones((1,) * distance.ndim, BOOL)
+        if self.before is not None:
+            visible &= distance >= -self.before
+        if self.after is not None:
+            visible &= distance <= self.after
+        return visible
 
 
 class _Partial(NamedTuple):
-    """For each query, over the keys so far: the largest score, and two sums scaled to it."""
+    """For each query, over some keys: the largest score, and two sums scaled to it."""
 
     top: Array
     weight: Array
     value: Array
-
-
-def up_to_diagonal(shape: tuple[int, ...], diagonal: Index) -> Array:
-    """Over `[..., queries, keys]`, whether `key <= query + diagonal`."""
-    query = lax.broadcasted_iota(I32, shape, len(shape) - 2)
-    key = lax.broadcasted_iota(I32, shape, len(shape) - 1)
-    return key <= query + diagonal
 
 
 def _rescaling(own_top: Array, new_top: Array) -> Array:
@@ -44,95 +71,162 @@ def _rescaling(own_top: Array, new_top: Array) -> Array:
     return materialize(decay(own_top, jnp.where(new_top == -np.inf, 0, new_top)))
 
 
-def _as_bias(mask: Array, keys: int) -> Array:
-    bias = jnp.where(mask, np.float32(0), -np.inf) if mask.dtype == BOOL else load_term(mask)
-    return jnp.broadcast_to(bias, (*bias.shape[:-1], keys))
+class _Slots(NamedTuple):
+    """Lays the keys out as `[spans, blocks, block]`. Blocks count from the start of their span.
+
+    Attributes:
+        span: the keys in a span: a number, or one for each sequence.
+    """
+
+    spans: int
+    blocks: int
+    block: int
+    span: Array | int
+
+    def key_numbers(self) -> tuple[Array, Array]:
+        """Of each slot, as `[spans, blocks, 1, block]`, and whether it lies inside its span."""
+        shape = (self.spans, self.blocks, 1, self.block)
+        span, block, _, place = (lax.broadcasted_iota(I32, shape, axis) for axis in range(4))
+        in_span = block * self.block + place
+        return span * self.span + in_span, in_span < self.span
+
+    def arrange(self, x: Array) -> Array:
+        """`x[..., keys, D]` as `[..., spans, blocks, block, D]`, with zeros in the spare slots."""
+        if isinstance(self.span, int):
+            in_spans = split_axis(x, -2, self.span)
+            return split_axis(pad_axis(in_spans, -2, self.blocks * self.block), -2, self.block)
+        numbers, inside = self.key_numbers()
+        wanted = jnp.where(inside, numbers, x.shape[-2]).reshape(*numbers.shape[:-4], -1, 1)
+        taken = jnp.take_along_axis(x, wanted, -2, mode="fill", fill_value=0)
+        return taken.reshape(*taken.shape[:-2], self.spans, self.blocks, self.block, -1)
+
+
+def _slots(plan: Plan, own_counts: Array | None) -> _Slots:
+    """With `own_counts`, each sequence is cut as if it were alone."""
+    over_keys, block = plan.stages[0], plan.stages[-1].terms
+    span = even_slices("attention", over_keys.form)
+    if span.lanes > 1 or (isinstance(over_keys.form, Cut) and over_keys.form.merge != "chain"):
+        raise refusal("attention", over_keys.form)
+    keys, blocks = over_keys.terms, cdiv(span.terms, block)
+    if own_counts is None:
+        return _Slots(cdiv(keys, span.terms), blocks, block, span.terms)
+    soc = plan.device.soc
+    shares = soc.vector.attention_spans
+    return _Slots(
+        min(shares, cdiv(keys, block)), blocks, block, span_of_share(soc, own_counts, shares)
+    )
+
+
+def _merged(blocks: _Partial) -> _Partial:
+    """Merges `[..., spans, blocks, queries, 1 or D]`. Each block is scaled to its running top."""
+    by_block = _Partial(*(jnp.moveaxis(each, -3, 0) for each in blocks))
+
+    def add_block(so_far: _Partial, block: _Partial) -> tuple[_Partial, None]:
+        shrink = _rescaling(so_far.top, block.top)
+        weight = add(fused("mul", so_far.weight, shrink), block.weight)
+        return _Partial(
+            block.top, weight, add(fused("mul", so_far.value, shrink), block.value)
+        ), None
+
+    spans = _Partial(*(each[0] for each in by_block))
+    if len(by_block.top) > 1:
+        spans, _ = lax.scan(add_block, spans, _Partial(*(each[1:] for each in by_block)))
+    if spans.top.shape[-3] == 1:
+        return _Partial(*(each[..., 0, :, :] for each in spans))
+    top = jnp.max(spans.top, -3, keepdims=True)
+    shrink = _rescaling(spans.top, top)
+    weight, value = (merge(fused("mul", each, shrink), -3, "chain") for each in spans[1:])
+    return _Partial(top[..., 0, :, :], weight, value)
+
+
+def _in_chunks(compute: Callable[[Array], Array], rows: int, chunk: int) -> Array:
+    """Joins `compute(first)`, which gives `chunk` rows. The last chunk is shifted back to fit."""
+    if chunk == rows:
+        return compute(jnp.zeros((), I32))
+    firsts = np.minimum(np.arange(0, rows, chunk, dtype=I32), rows - chunk)
+    results = jnp.moveaxis(lax.map(compute, firsts), 0, -3)
+    results = results.reshape(*results.shape[:-3], -1, results.shape[-1])
+    last_chunk = (len(firsts) - 1) * chunk
+    repeated = len(firsts) * chunk - rows
+    return jnp.concatenate(
+        [results[..., :last_chunk, :], results[..., last_chunk + repeated :, :]], -2
+    )
+
+
+class Options(NamedTuple):
+    """Those of the op that its kernel reads.
+
+    Attributes:
+        training: whether it is the training kernel, and not the inference one.
+        with_statistics: give float32, with each query's largest score and sum after its result.
+    """
+
+    scale: float
+    visibility: Visibility
+    training: bool
+    with_statistics: bool = False
 
 
 def attend(
     plan: Plan,
+    options: Options,
     q: Array,
     k: Array,
     v: Array,
     mask: Array | None,
-    scale: float,
-    causal: bool,
-    rounds_away: bool,
+    lengths: Array | None,
 ) -> Array:
-    """The float32 result, ready to be narrowed. There is at least one key."""
-    to_be_narrowed = past_ties if rounds_away else lambda x: x
-    over_keys, over_head, block_weights, block_values = plan.stages
-    span = even_slices("attention", over_keys.form)
-    if span.lanes > 1 or (isinstance(over_keys.form, Cut) and over_keys.form.merge != "chain"):
-        raise refusal("attention", over_keys.form)
-    queries, keys = q.shape[-2], k.shape[-2]
-    block = block_values.terms
-    span_starts = np.arange(0, keys, span.terms, dtype=I32)
+    """`lengths[..., 1, 2]` are each sequence's numbers of queries and keys. There is a key."""
+    _, over_head, block_weights, block_values = plan.stages
     load = cube_load(plan.device, cube_format("batch_matmul", q.dtype, plan.device), q.dtype)
+    to_be_narrowed = past_ties if options.training and q.dtype != F32 else loaded
+    hidden = np.finfo(F32).min if options.visibility.averages else F32.type(-np.inf)
+    queries, keys = q.shape[-2], k.shape[-2]
+    batch = np.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v, mask, lengths) if x is not None))
 
-    # Blocks count from the start of their span, so the last one can reach past the keys.
-    last_start = int(span_starts[-1])
-    reach = last_start + cdiv(keys - last_start, block) * block
-    k = pad_axis(k, -2, reach)
-    v = pad_axis(v, -2, reach)
-    bias = None if mask is None else pad_axis(_as_bias(mask, keys), -1, reach)
-    batch = np.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v, bias) if x is not None))
-    chunk = cdiv(queries, cdiv(queries, _QUERIES_AT_ONCE))
-
-    def block_scores(first_query: Array, first_key: Array, end: Array) -> Array:
-        own_queries = functools.partial(
-            lax.dynamic_slice_in_dim, start_index=first_query, slice_size=chunk, axis=-2
+    # From here on, arrays are [*batch, spans, blocks, queries, block].
+    counts: tuple[Array | int, ...] = (queries, keys)
+    own_counts = None
+    if lengths is not None:
+        counts = tuple(jnp.split(lengths[..., None, None, :, :], 2, -1))
+        own_counts = (
+            jnp.maximum(counts[1], 1) if cuts_by_count(plan.device, options.training) else None
         )
-        own_keys = lax.dynamic_slice_in_dim(k, first_key, block, -2)
-        scores = fused("mul", contract(own_queries(q), own_keys, over_head, load, True), scale)
-        visible = lax.iota(I32, block) < end - first_key
-        if causal:  # The last query is aligned with the last key.
-            visible &= up_to_diagonal((chunk, block), first_query - first_key + keys - queries)
-        if bias is not None:
-            rows = bias if bias.shape[-2] == 1 else own_queries(bias)
-            own_bias = lax.dynamic_slice_in_dim(rows, first_key, block, -1)
-            scores = fused("add", scores, own_bias)
-            visible &= own_bias != -np.inf
-        return materialize(jnp.where(visible, scores, -np.inf))
+    slots = _slots(plan, own_counts)
+    key_numbers, inside = slots.key_numbers()
+    present = inside & (key_numbers < counts[1])
+    k, v = slots.arrange(k), slots.arrange(v)
+    if lengths is not None:  # Beyond a sequence, a cache may hold anything.
+        v = jnp.where(present.mT, v, 0)
 
-    def over_span(first_query: Array, begin: Array) -> _Partial:
-        end = jnp.minimum(begin + span.terms, keys)
+    def over_chunk(chunk: int, first: Array) -> Array:
+        own_rows = functools.partial(
+            lax.dynamic_slice_in_dim, start_index=first, slice_size=chunk, axis=-2
+        )
+        products = contract(own_rows(q)[..., None, None, :, :], k, over_head, load, True)
+        scores = fused("mul", products, options.scale)
+        query_numbers = first + lax.iota(I32, chunk)[:, None]
+        visible = options.visibility.within_window(query_numbers, key_numbers, counts)
+        if mask is not None:
+            rows = mask if mask.shape[-2] == 1 else own_rows(mask)
+            rows = slots.arrange(jnp.broadcast_to(rows, (*rows.shape[:-1], keys)).mT).mT
+            if mask.dtype != BOOL:
+                scores = fused("add", scores, load_term(rows))
+            visible &= rows if mask.dtype == BOOL else rows != -np.inf
+        scores = materialize(jnp.where(present, jnp.where(visible, scores, hidden), -np.inf))
 
-        def add_block(number: Array, so_far: _Partial) -> _Partial:
-            first_key = begin + number.astype(I32) * block
-            scores = block_scores(first_query, first_key, end)
-            top = jnp.maximum(so_far.top, jnp.max(scores, -1, keepdims=True))
-            weights = _rescaling(scores, top)
-            shrink = _rescaling(so_far.top, top)
-            weight = sum_axis(weights, -1, block_weights.form)[..., None]
-            own_values = lax.dynamic_slice_in_dim(v, first_key, block, -2)
-            value = contract(
-                narrow(to_be_narrowed(weights), q.dtype), own_values, block_values, load
-            )
-            return _Partial(
-                top,
-                add(fused("mul", so_far.weight, shrink), weight),
-                add(fused("mul", so_far.value, shrink), value),
-            )
+        top = materialize(lax.cummax(jnp.max(scores, -1, keepdims=True), scores.ndim - 3))
+        weights = _rescaling(scores, top)
+        weight = sum_axis(weights, -1, block_weights.form, load=loaded)[..., None]
+        value = contract(narrow(to_be_narrowed(weights), q.dtype), v, block_values, load)
+        total = _merged(_Partial(top, weight, value))
+        mean = to_be_narrowed(load_term(fused("div", total.value, total.weight)))
+        result = jnp.where(total.weight == 0, 0, mean)
+        if not options.with_statistics:
+            return finish(plan, result)
+        statistics = [jnp.broadcast_to(each, (*result.shape[:-1], 1)) for each in total[:2]]
+        return jnp.concatenate([to_float32(narrow(result, q.dtype)), *statistics], -1)
 
-        zeros = jnp.zeros((*batch, chunk, 1), F32)
-        empty = _Partial(zeros - np.inf, zeros, jnp.zeros((*batch, chunk, v.shape[-1]), F32))
-        return lax.fori_loop(np.int32(0), cdiv(end - begin, block), add_block, empty)
-
-    def over_chunk(first_query: Array) -> Array:
-        spans = lax.map(functools.partial(over_span, first_query), span_starts)
-        shrink = _rescaling(spans.top, jnp.max(spans.top, 0))
-        weight = merge(fused("mul", spans.weight, shrink), 0, "chain")
-        value = merge(fused("mul", spans.value, shrink), 0, "chain")
-        return jnp.where(weight == 0, 0, to_be_narrowed(load_term(fused("div", value, weight))))
-
-    # The last chunk is shifted back to fit, so its first rows repeat those of the chunk before.
-    firsts = np.minimum(np.arange(0, queries, chunk, dtype=I32), queries - chunk)
-    results = jnp.moveaxis(lax.map(over_chunk, firsts), 0, -3).reshape(*batch, -1, v.shape[-1])
-    repeated = len(firsts) * chunk - queries
-    if not repeated:
-        return results
-    last_chunk = (len(firsts) - 1) * chunk
-    return jnp.concatenate(
-        [results[..., :last_chunk, :], results[..., last_chunk + repeated :, :]], -2
-    )
+    most = max(_FEWEST_QUERIES, _SCORES_AT_ONCE // (math.prod(batch) * keys))
+    chunk = cdiv(queries, cdiv(queries, most))
+    return _in_chunks(functools.partial(over_chunk, chunk), queries, chunk)

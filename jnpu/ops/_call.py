@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from ._op import Context
 Key = Array | np.ndarray | int
 """Names a run: a `jax.random.key`, its raw data, or an integer."""
 
+Result = TypeVar("Result")
 _Keywords = tuple[tuple[str, Any], ...]
 
 
@@ -59,8 +60,8 @@ def run_key(key: Any) -> Array | None:
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _staged(
-    body: Callable[..., Array], options: _Keywords, device: Device, key: Array | None, *arrays: Any
-) -> Array:
+    body: Callable[..., Result], options: _Keywords, device: Device, key: Array | None, *arrays: Any
+) -> Result:
     return body(Context(device, key=key), *arrays, **dict(options))
 
 
@@ -76,8 +77,8 @@ def _frozen(name: str, value: Any) -> Any:
 
 
 def call_op(
-    body: Callable[..., Array], device: Any, key: Any, first: Any, *others: Any, **options: Any
-) -> Array:
+    body: Callable[..., Result], device: Any, key: Any, first: Any, *others: Any, **options: Any
+) -> Result:
     """Runs `body(context, first, *others, **options)` for a public op, as one compiled call.
 
     Compiling the reshapes around a primitive together with it saves an eager call their copies.

@@ -1,8 +1,9 @@
 """The grouped matmul of a mixture of experts, and the gradient of its weights."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,11 +12,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from .._axes import Action, Axes
 from .._chips.device import Device
-from .._dtypes import F32, I32, Spec, as_dtype
-from .._errors import ArgumentError, DtypeError
+from .._dtypes import BF16, F32, FLOAT8, I8, I32, Spec, as_dtype
+from .._errors import ArgumentError, DtypeError, UnmodelledOpError
+from .._order.additions import load_term
 from .._order.axes import pad_axis
 from .._order.cube import contract
 from .._order.hints import read_slice
+from .._order.integers import integer_product
 from .._order.order import cdiv, power_of_two_at_least
 from .._plan.cube import cube_format
 from .._plan.matmul import uncut_stage
@@ -26,21 +29,51 @@ from ._call import call_op
 from ._elementwise import add_tangents, cast
 from ._kernels import cube_load, each_launch, finish, require_modelled
 from ._op import Arrays, Context, Op, Specs, Tangents, broadcast
+from ._scaling import Factors, check_integer_factors, scale_integers
 from ._sum import unbroadcast
 
 _TILE_ROWS = (4, 256)
+_GRADIENT_TILE_ROWS = (16, 256)  # Whole steps.
 
 
-def _check_floats(a: Spec, b: Spec) -> None:
+def _check_floats(a: Spec, b: Spec, device: Device) -> None:
+    if a.dtype in FLOAT8:
+        cube_format("matmul", a.dtype, device)  # Raises if the chip lacks it.
+        raise UnmodelledOpError("jnpu does not model a float8 grouped matmul.")
     require_modelled(a.dtype)
     if a.dtype != b.dtype:
         raise DtypeError(f"The operands must have one dtype, not {a.dtype} and {b.dtype}.")
 
 
-def _bounds(ends: Array, rows: int) -> tuple[Array, Array]:
-    """Where each group starts and ends, kept in order and within the rows."""
-    ends = lax.cummax(jnp.clip(ends, 0, rows).astype(I32))
-    return jnp.concatenate([jnp.zeros(1, I32), ends[:-1]]), ends
+class _Tiles(NamedTuple):
+    """Each group cut into tiles of rows, so that the cost follows the rows alone."""
+
+    height: int
+    starts: Array
+    ends: Array
+
+    @classmethod
+    def of(cls, ends: Array, rows: int, heights: tuple[int, int]) -> "_Tiles":
+        half_the_usual_load = power_of_two_at_least(cdiv(rows, len(ends))) // 2
+        ends = lax.cummax(jnp.clip(ends, 0, rows).astype(I32))
+        starts = jnp.concatenate([jnp.zeros(1, I32), ends[:-1]])
+        return cls(int(np.clip(half_the_usual_load, *heights)), starts, ends)
+
+    def loop(self, visit: Callable[[Array, Array, Array], Array], initial: Array) -> Array:
+        """Calls `visit(group, first row, so far)` for each tile, in order."""
+        counts = cdiv(self.ends - self.starts, self.height)
+        tile_ends = jnp.cumsum(counts, dtype=I32)
+
+        def one_tile(tile: Array, so_far: Array) -> Array:
+            group = jnp.sum(tile_ends <= tile, dtype=I32)
+            earlier_tiles = tile - (tile_ends[group] - counts[group])
+            return visit(group, self.starts[group] + earlier_tiles * self.height, so_far)
+
+        return lax.fori_loop(np.int32(0), tile_ends[-1], one_tile, initial)
+
+
+def _item(stack: Array, number: Array) -> Array:
+    return read_slice(stack, [number, *[0] * (stack.ndim - 1)], (1, *stack.shape[1:]))[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,76 +82,103 @@ class GroupedMatmul(Op):
 
     Attributes:
         transposed: whether `w` is `[..., G, N, K]`.
+        factors: names further operands: `[..., G, N]`, or `[..., M, 1]` for the tokens' scale.
     """
 
     transposed: bool
     dtype: np.dtype
+    factors: tuple[str, ...] = ()
 
     name = "grouped_matmul"
     multiplies = True
 
     def check(self, device: Device, operands: Specs) -> Signature:
-        x, w, ends = operands
-        _check_floats(x, w)
-        require_modelled(self.dtype)
+        x, w, ends, *others = operands
+        factors = Factors.of(self.factors, others)
+        if x.dtype == w.dtype == I8:
+            check_integer_factors(factors, self.dtype)
+        else:
+            _check_floats(x, w, device)
+            require_modelled(self.dtype)
+            if factors.scale or factors.token_scale or (others and not factors.has_float_bias):
+                raise DtypeError("Floats take no scales, and a float bias.")
         depth, columns = w.shape[-2:][:: -1 if self.transposed else 1]
         if x.shape[-1] != depth or ends.shape[-1] != w.shape[-3]:
             raise ArgumentError("The shapes must be x[M, K], w[groups, K, N] and sizes[groups].")
-        batch = broadcast(x.shape[:-2], w.shape[:-3], ends.shape[:-1])
+        leading = [each.shape[:-2] for each in (x, *others)]
+        batch = broadcast(*leading, w.shape[:-3], ends.shape[:-1])
         output = Spec((*batch, x.shape[-2], columns), self.dtype)
         return Signature(output, route_op("matmul", x.dtype, device))
 
     def stages(self, device: Device, operands: Specs) -> tuple[Stage, ...]:
         x = operands[0]
-        return (uncut_stage(device.soc, cube_format("matmul", x.dtype, device), x.shape[-1]),)
+        if x.dtype == I8:
+            return ()
+        return (uncut_stage(cube_format("matmul", x.dtype, device), x.shape[-1]),)
 
     def claim(self, device: Device, operands: Specs) -> Claim | None:
-        return Claim("grouped_matmul", operands[0].shape[-1])
+        return None if operands[0].dtype == I8 else Claim("grouped_matmul", operands[0].shape[-1])
 
     def axes(self, operands: Specs) -> Axes:
         leading = range(len(operands[0].shape) - 2)
-        inputs = ("mk", "gnk" if self.transposed else "gkn", "g")
+        of_factors = ["mj" if name == "token_scale" else "gn" for name in self.factors]
+        inputs = ("mk", "gnk" if self.transposed else "gkn", "g", *of_factors)
         actions = {"m": Action.GROUPS, "k": Action.SUM, "g": Action.OTHER}
         labels = tuple((*leading, *letters) for letters in inputs)
         return Axes(labels, ((*leading, "m", "n"),), dict(actions.items()))
 
     def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
-        dtype = operands[0].dtype
-        load = cube_load(plan.device, cube_format("matmul", dtype, plan.device), dtype)
-
-        def one_launch(x: Array, w: Array, ends: Array) -> Array:
-            """Each group is cut into tiles of rows, so the cost follows the rows alone."""
-            rows, groups = x.shape[0], w.shape[0]
-            usual_load = power_of_two_at_least(cdiv(rows, max(groups, 1))) // 2
-            height = int(np.clip(usual_load, *_TILE_ROWS))
-            starts, ends = _bounds(ends, rows)
-            tiles = cdiv(ends - starts, height)
-            tile_ends = jnp.cumsum(tiles, dtype=I32)
-            x = pad_axis(x, 0, rows + height)
-
-            def fill_tile(tile: Array, out: Array) -> Array:
-                # A group's last tile reaches into the next group, whose tiles then overwrite it.
-                group = jnp.sum(tile_ends <= tile, dtype=I32)
-                first = starts[group] + (tile - tile_ends[group] + tiles[group]) * height
-                own_rows = read_slice(x, [first, 0], (height, x.shape[1]))
-                weights = read_slice(w, [group, 0, 0], (1, *w.shape[1:]))[0]
-                product = contract(own_rows, weights, plan.stages[0], load, self.transposed)
-                return lax.dynamic_update_slice(out, product, [first, np.int32(0)])
-
-            empty = jnp.zeros((rows + height, plan.output.shape[-1]), F32)
-            out = lax.fori_loop(np.int32(0), tile_ends[-1], fill_tile, empty)[:rows]
-            return jnp.where(lax.iota(I32, rows)[:, None] < ends[-1], out, 0)
-
         if 0 in operands[1].shape:
             return jnp.zeros((), self.dtype)
-        return finish(plan, each_launch(one_launch, operands, ranks=(2, 3, 1)))
+        ranks = (2, 3, 1, *[2] * len(self.factors))
+        return each_launch(functools.partial(self._one_launch, plan), operands, ranks)
+
+    def _one_launch(self, plan: Plan, x: Array, w: Array, ends: Array, *others: Array) -> Array:
+        factors = Factors.of(self.factors, others)
+        rows = len(x)
+        tiles = _Tiles.of(ends, rows, _TILE_ROWS)
+        padded = pad_axis(x, 0, rows + tiles.height)
+
+        def fill_tile(group: Array, first: Array, out: Array) -> Array:
+            # A group's last tile reaches into the next group, whose tiles then overwrite it.
+            own_rows = read_slice(padded, [first, 0], (tiles.height, x.shape[1]))
+            if x.dtype == I8:
+                product = integer_product(own_rows, _item(w, group), self.transposed)
+            else:
+                load = cube_load(plan.device, cube_format("matmul", x.dtype, plan.device), x.dtype)
+                bias = load_term(_item(factors.bias, group))[None] if others else None
+                stage = plan.stages[0]
+                product = contract(own_rows, _item(w, group), stage, load, self.transposed, bias)
+            return lax.dynamic_update_slice(out, product, [first, np.int32(0)])
+
+        empty = jnp.zeros((len(padded), plan.output.shape[-1]), I32 if x.dtype == I8 else F32)
+        sums = tiles.loop(fill_tile, empty)[:rows]
+        row_numbers = lax.iota(I32, rows)[:, None]
+        if x.dtype == I8:
+            groups = jnp.sum(tiles.ends[:-1] <= row_numbers, 1)
+            by_row = {name: each[groups] for name, each in factors.given().items()}
+            by_row["token_scale"] = factors.token_scale
+            result = scale_integers(plan, sums, Factors(**by_row), lone_scale=False)
+        else:
+            result = finish(plan, sums)
+        return jnp.where(row_numbers < tiles.ends[-1], result, 0)
 
     def jvp(self, context: Context, result: Array, operands: Arrays, tangents: Tangents) -> Array:
-        x, w, ends = operands
-        dx, dw, _ = tangents
-        left = None if dx is None else self(context, dx, w, ends)
-        right = None if dw is None else self(context, x, dw, ends)
-        return add_tangents(context, result, left, right)
+        x, w, ends = operands[:3]
+        dx, dw, _, *dbias = tangents
+        if x.dtype == I8:
+            raise UnmodelledOpError("A quantised grouped matmul has no derivative.")
+        product = GroupedMatmul(self.transposed, self.dtype)
+        terms = [
+            product(context, a, b, ends)
+            for a, b in ((dx, w), (x, dw))
+            if a is not None and b is not None
+        ]
+        if dbias and dbias[0] is not None:  # Each row takes its group's, times one.
+            ones = jnp.ones((*x.shape[:-1], 1), x.dtype)
+            as_weights = cast(context, dbias[0], x.dtype)[..., None, :]
+            terms.append(GroupedMatmul(False, self.dtype)(context, ones, as_weights, ends))
+        return add_tangents(context, result, *terms)
 
     def transpose(
         self, context: Context, cotangent: Array, position: int, operands: Sequence[Any]
@@ -144,7 +204,7 @@ class GroupedGradient(Op):
 
     def check(self, device: Device, operands: Specs) -> Signature:
         a, b, ends = operands
-        _check_floats(a, b)
+        _check_floats(a, b, device)
         batch = broadcast(a.shape[:-2], b.shape[:-2], ends.shape[:-1])
         output = Spec((*batch, ends.shape[-1], a.shape[-1], b.shape[-1]), self.dtype)
         return Signature(output, route_op("matmul", a.dtype, device))
@@ -152,7 +212,7 @@ class GroupedGradient(Op):
     def stages(self, device: Device, operands: Specs) -> tuple[Stage, ...]:
         a = operands[0]
         operand_format = cube_format("matmul", a.dtype, device)
-        return (uncut_stage(device.soc, operand_format, a.shape[-2], "a group's rows"),)
+        return (uncut_stage(operand_format, a.shape[-2], "a group's rows"),)
 
     def axes(self, operands: Specs) -> Axes:
         leading = range(len(operands[0].shape) - 2)
@@ -164,30 +224,71 @@ class GroupedGradient(Op):
         load = cube_load(plan.device, cube_format("matmul", dtype, plan.device), dtype)
 
         def one_launch(a: Array, b: Array, ends: Array) -> Array:
-            rows = a.shape[0]
+            tiles = _Tiles.of(ends, len(a), _GRADIENT_TILE_ROWS)
+            height = tiles.height
+            operand_format = cube_format("matmul", dtype, plan.device)
+            schedule = uncut_stage(operand_format, height)
+            padded = [pad_axis(x, 0, len(x) + height) for x in (a, b)]
 
-            def one_group(bounds: tuple[Array, Array]) -> Array:
+            def add_tile(group: Array, first: Array, out: Array) -> Array:
                 # Steps count from the group's first row, and zeros follow its last.
-                start, end = bounds
-                inside = lax.iota(I32, rows)[:, None] < end - start
-                left, right = (jnp.where(inside, jnp.roll(x, -start, 0), 0) for x in (a, b))
-                return contract(left.T, right, plan.stages[0], load)
+                inside = lax.iota(I32, height)[:, None] < tiles.ends[group] - first
+                left, right = (
+                    jnp.where(inside, read_slice(x, [first, 0], (height, x.shape[1])), 0)
+                    for x in padded
+                )
+                total = contract(left.T, right, schedule, load, bias=_item(out, group))
+                return lax.dynamic_update_index_in_dim(out, total, group, 0)
 
-            return lax.map(one_group, _bounds(ends, rows))
+            return tiles.loop(add_tile, jnp.zeros(plan.output.shape[-3:], F32))
 
         return finish(plan, each_launch(one_launch, operands, ranks=(2, 2, 1)))
 
 
-def _grouped_matmul(
-    context: Context, x: Array, w: Array, sizes: Array, *, transposed: bool, out_dtype: Any
+def multiply_groups(
+    context: Context,
+    x: Array,
+    w: Array,
+    ends: Array,
+    factors: Factors,
+    transposed: bool,
+    out_dtype: Any,
 ) -> Array:
-    if (x.ndim, w.ndim, sizes.ndim) != (2, 3, 1) or sizes.dtype.kind not in "iu":
-        given = ", ".join(str(Spec.of(operand)) for operand in (x, w, sizes))
+    """`grouped_matmul`, given the groups' running totals."""
+    if (x.ndim, w.ndim, ends.ndim) != (2, 3, 1):
+        given = ", ".join(str(Spec.of(operand)) for operand in (x, w, ends))
         raise ArgumentError(
             f"grouped_matmul takes x[M, K], w[groups, K, N] and integer sizes[groups], not {given}."
         )
-    dtype = x.dtype if out_dtype is None else as_dtype(out_dtype)
-    return GroupedMatmul(transposed, dtype)(context, x, w, lax.cumsum(sizes.astype(I32)))
+    operands = factors.given()
+    for name, factor in operands.items():
+        wanted = (len(x),) if name == "token_scale" else (len(w), w.shape[1 if transposed else 2])
+        if factor.shape != wanted:
+            raise ArgumentError(f"{name} must have the shape {wanted}, not {factor.shape}.")
+    if factors.token_scale is not None:
+        operands["token_scale"] = factors.token_scale[:, None]
+    usual = x.dtype
+    if x.dtype == I8:
+        usual = I32 if factors.scale is None else BF16
+    op = GroupedMatmul(transposed, as_dtype(out_dtype or usual), tuple(operands))
+    return op(context, x, w, ends.astype(I32), *operands.values())
+
+
+def _grouped_matmul(
+    context: Context,
+    x: Array,
+    w: Array,
+    sizes: Array,
+    *factors: Any,
+    transposed: bool,
+    out_dtype: Any,
+) -> Array:
+    if sizes is None or sizes.ndim != 1 or sizes.dtype.kind not in "iu":
+        raise ArgumentError(
+            "grouped_matmul takes x[M, K], w[groups, K, N] and integer sizes[groups]."
+        )
+    ends = lax.cumsum(sizes.astype(I32))
+    return multiply_groups(context, x, w, ends, Factors(*factors), transposed, out_dtype)
 
 
 def grouped_matmul(
@@ -196,6 +297,9 @@ def grouped_matmul(
     group_sizes: ArrayLike,
     *,
     device: Device,
+    bias: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    token_scale: ArrayLike | None = None,
     transpose_b: bool = False,
     out_dtype: DTypeLike | None = None,
 ) -> Array:
@@ -209,8 +313,10 @@ def grouped_matmul(
         w: `[groups, K, N]`.
         group_sizes: `[groups]`, integers.
         device: the chip.
+        bias: `[groups, N]`.
+        scale, token_scale: for int8, `[groups, N]` and `[M]`, applied in that order.
         transpose_b: take `w[groups, N, K]`.
-        out_dtype: by default the operands' dtype.
+        out_dtype: by default the operands' dtype. For int8, bfloat16, or int32 without a scale.
 
     Example:
         >>> import jnpu, numpy as np
@@ -219,4 +325,6 @@ def grouped_matmul(
         [2. 5. 5.]
     """
     options = {"transposed": bool(transpose_b), "out_dtype": out_dtype}
-    return call_op(_grouped_matmul, device, None, x, w, group_sizes, **options)
+    return call_op(
+        _grouped_matmul, device, None, x, w, group_sizes, scale, token_scale, bias, **options
+    )

@@ -14,8 +14,9 @@ from .._errors import DtypeError, UnmodelledOpError
 from .._numerics.elementwise import fused
 from .._numerics.rounding import Mode, narrow, round_hf32, to_float32, widen_flushed
 from .._order.additions import Load
-from .._plan.cube import passes_through_float16
+from .._plan.cube import CubeFormat, passes_through_float16
 from .._plan.plan import Plan
+from .._plan.routing import Route
 
 
 def require_modelled(dtype: np.dtype, integers: bool = False) -> None:
@@ -58,7 +59,12 @@ def engine_mode(plan: Plan) -> Mode:
 
 def finish(plan: Plan, result: Array) -> Array:
     """Rounds a kernel's float32 result to the output dtype, once."""
-    return narrow(result, plan.output.dtype, engine_mode(plan).saturate)
+    return stored_as(plan, result, plan.output.dtype)
+
+
+def stored_as(plan: Plan, x: Array, dtype: np.dtype) -> Array:
+    """Rounds float32 as the plan's engine does."""
+    return narrow(x, dtype, engine_mode(plan).saturate)
 
 
 def scale_by_count(total: Array, count: int) -> Array:
@@ -66,12 +72,12 @@ def scale_by_count(total: Array, count: int) -> Array:
     return fused("mul", total, 1 / count if count else math.nan)
 
 
-def cube_load(device: Device, cube_format: str, dtype: np.dtype) -> Load:
+def cube_load(device: Device, operand_format: CubeFormat, dtype: np.dtype) -> Load:
     """How operands, promoted to `dtype`, become the values that the cube multiplies."""
     cube = device.soc.cube
-    if cube_format == "hf32":
+    if operand_format.name == "hf32":
         return lambda x: round_hf32(widen_flushed(x), cube.hf32_bits, cube.hf32_ties)
-    if cube_format == "float16" and dtype != F16:
+    if operand_format.name == "float16" and dtype != F16:
         return functools.partial(_through_float16, device)
     return widen_flushed
 
@@ -100,3 +106,14 @@ def each_launch(
     ]
     results = lax.map(lambda items: kernel(*items), stacks)
     return results.reshape(leading + results.shape[1:])
+
+
+def offered_route(op: str, listed_as: str, dtype: np.dtype, device: Device) -> Route:
+    """The route of one of the kernels that a chip lists under `[fused]`."""
+    require_modelled(dtype)
+    soc = device.soc
+    offered = getattr(soc.fused, listed_as)
+    if dtype.name not in offered:
+        cure = f"Cast to {' or '.join(offered)}." if offered else "Write it in ordinary ops."
+        raise DtypeError(f"{soc} has no fused {op} for {dtype}. {cure}")
+    return Route(op, (dtype,), dtype, "aicore", soc.basis(f"fused.{listed_as}"))

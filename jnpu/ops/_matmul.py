@@ -12,10 +12,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from .._axes import Action, Axes
 from .._chips.device import Device
-from .._dtypes import FLOATS, I32, Spec, as_dtype, is_float
-from .._errors import ArgumentError, DtypeError
+from .._dtypes import F32, FLOAT8, FLOATS, I32, Spec, as_dtype, is_float
+from .._errors import ArgumentError, DtypeError, UnmodelledOpError
 from .._order.additions import load_term
 from .._order.cube import contract
+from .._order.integers import integer_product
 from .._plan.cube import cube_format
 from .._plan.matmul import Layout, Product, matmul_stage, tuned_splits
 from .._plan.plan import Plan, Signature, Stage
@@ -36,13 +37,23 @@ _LAYOUTS: dict[tuple[bool, bool], Layout] = {
 }
 
 
+def _common(a: np.dtype, b: np.dtype) -> np.dtype:
+    """The two float8 types mix as they are, and take the same steps."""
+    if a in FLOAT8 and b in FLOAT8:
+        return a
+    if a in FLOAT8 or b in FLOAT8:
+        raise UnmodelledOpError(f"jnpu does not model {a} times {b}. Cast one of them.")
+    return promote(a, b)
+
+
 @dataclasses.dataclass(frozen=True)
 class Matmul(Op):
     """Takes `a[..., M, K]`, `b[..., K, N]` and maybe `bias[..., 1, N]`.
 
     Attributes:
         transposed: whether `b` is `[..., N, K]`.
-        dtype: of the result; by default the operands' promoted one, or int32.
+        dtype: of the result; by default the operands' promoted one; int32 for int8, and
+            float32 for float8.
         a_stored_transposed: whether the chip reads `a` from `[..., K, M]`, which only its choice of
             order minds.
     """
@@ -68,7 +79,10 @@ class Matmul(Op):
         if is_float(a.dtype) != is_float(b.dtype):
             raise DtypeError("The cube does not mix floats with integers. Cast the integers.")
         operator = "matmul" if len(a.shape) == 2 else "batch_matmul"
-        route = route_op(operator, promote(a.dtype, b.dtype), device)
+        route = route_op(operator, _common(a.dtype, b.dtype), device)
+        if a.dtype in FLOAT8:
+            cube_format(operator, b.dtype, device)  # The chip must have both.
+            route = dataclasses.replace(route, out_dtype=F32)
         dtype = route.out_dtype if self.dtype is None else self.dtype
         allowed = FLOATS if is_float(a.dtype) else (I32,)
         for name, given in [("out_dtype", dtype), *(("bias", x.dtype) for x in bias)]:
@@ -89,7 +103,7 @@ class Matmul(Op):
         else:
             matrices = math.prod(map(max, a.shape[:-2], b.shape[:-2]))
             rows = a.shape[-2]
-        operand_format = cube_format("matmul", promote(a.dtype, b.dtype), device)
+        operand_format = cube_format("matmul", _common(a.dtype, b.dtype), device)
         layout = _LAYOUTS[self.a_stored_transposed, self.transposed]
         return Product(device, operand_format, matrices, rows, depth, columns, layout, bool(bias))
 
@@ -118,9 +132,9 @@ class Matmul(Op):
     def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
         a, b, *added = operands
         if not plan.stages:
-            product = jnp.matmul(a, b.mT if self.transposed else b, preferred_element_type=I32)
+            product = integer_product(a, b, self.transposed)
             return product + added[0] if added else product
-        dtype = promote(a.dtype, b.dtype)
+        dtype = _common(a.dtype, b.dtype)
         load = cube_load(plan.device, cube_format("matmul", dtype, plan.device), dtype)
         store = cube_store(plan.device, "matmul", dtype)
         rank = len(plan.output.shape)
@@ -139,6 +153,8 @@ class Matmul(Op):
         self, context: Context, cotangent: Array, position: int, operands: Sequence[Any]
     ) -> Array:
         a, b = operands
+        if a.dtype in FLOAT8:
+            raise UnmodelledOpError("A float8 matmul has no gradient. Quantise in a custom_vjp.")
         cotangent = cast(context, cotangent, promote(a.dtype, b.dtype))
         if position == 0:
             gradient = Matmul(not self.transposed, a.dtype)(context, cotangent, b)
@@ -204,7 +220,7 @@ def matmul(
 
     The accumulator is float32 and starts at `bias`. Each step adds several products to it as one
     wide sum, rounded once. Below level 3 the chip may cut K or rotate it, depending on the shapes:
-    `jnpu.plan` shows where. int8 gives exact int32.
+    `jnpu.plan` shows where. int8 gives exact int32, and float8 gives float32.
 
     Args:
         a: `[..., M, K]`.

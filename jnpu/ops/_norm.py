@@ -27,12 +27,31 @@ from ._op import Arrays, Context, Op, Specs, Tangents, broadcast
 from ._sum import sum_over
 
 
+def inverse_root(device: Device, mean_square: Array, centred: bool = False) -> Array:
+    """Some chips refine an RMS norm's scale until it is as if rounded once."""
+    if device.soc.fused.norm_scale_rounds_once and not centred:
+        return fused("rsqrt", mean_square)
+    return fused("div", 1.0, fused("sqrt", mean_square))
+
+
+def checked_eps(eps: object) -> float:
+    if not isinstance(eps, int | float) or not eps >= 0:
+        raise ArgumentError(f"eps={eps!r} must be a number that is not negative.")
+    return float(eps)
+
+
 @dataclasses.dataclass(frozen=True)
 class Norm(Op):
-    """Takes `x`, `gamma` and maybe `beta`. `name` is "rms_norm" or "layer_norm"."""
+    """Takes `x`, `gamma` and maybe `beta`.
+
+    Attributes:
+        name: "rms_norm" or "layer_norm".
+        gives_scale: whether the result is each row's float32 scale, and not the row.
+    """
 
     name: str
     eps: float
+    gives_scale: bool = False
 
     takes_key = True  # For the gradient of gamma.
 
@@ -45,7 +64,8 @@ class Norm(Op):
             require_modelled(operand.dtype)
         dtype = operands[0].dtype
         shape = broadcast(*(operand.shape for operand in operands))
-        return Signature(Spec(shape, dtype), route_op(self.name, dtype, device))
+        output = Spec((*shape[:-1], 1), F32) if self.gives_scale else Spec(shape, dtype)
+        return Signature(output, route_op(self.name, dtype, device))
 
     def stages(self, device: Device, operands: Specs) -> tuple[Stage, ...]:
         return norm_stages(device, operands[0].shape[-1], self.centres)
@@ -66,7 +86,9 @@ class Norm(Op):
         if self.centres:
             x = fused("sub", x, materialize(row_mean(stored, plan.stages[0])))
         variance = row_mean(materialize(fused("mul", x, x)), plan.stages[-1])
-        scale = fused("div", 1.0, fused("sqrt", fused("add", variance, self.eps)))
+        scale = inverse_root(plan.device, fused("add", variance, self.eps), self.centres)
+        if self.gives_scale:
+            return scale
         y = fused("mul", fused("mul", x, materialize(scale)), load_term(gamma))
         if beta:
             y = fused("add", y, load_term(beta[0]))
@@ -114,11 +136,9 @@ def _norm(
         raise ArgumentError(
             f"{name} of {Spec.of(x)} needs parameters of shape ({width},), but got {given}."
         )
-    if not isinstance(eps, int | float) or not eps >= 0:
-        raise ArgumentError(f"eps={eps!r} must be a number that is not negative.")
     rows = lax.reshape(x, (math.prod(x.shape[:-1]), width))
     parameters = [lax.reshape(parameter, (1, width)) for parameter in parameters]
-    return lax.reshape(Norm(name, float(eps))(context, rows, *parameters), x.shape)
+    return lax.reshape(Norm(name, checked_eps(eps))(context, rows, *parameters), x.shape)
 
 
 def rms_norm(

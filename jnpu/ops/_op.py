@@ -118,6 +118,10 @@ class Op(abc.ABC):
         """An op with the same orders, and its operands, that shows a change of order best."""
         return self, operands
 
+    def witness_inputs(self, drawn: list[np.ndarray], rng: np.random.Generator) -> list[np.ndarray]:
+        """One sample's inputs for a witness. Those `drawn` have random floats and zero integers."""
+        return drawn
+
     def retyped(self, dtype: np.dtype) -> "Op | None":
         """The op with `dtype` for float32 and bfloat16 in its options; None if modes spare it."""
         op: Any = self

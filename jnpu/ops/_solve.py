@@ -92,7 +92,7 @@ def _upper_solve(context: Context, op: LowerSolve, a: Array, b: Array) -> Array:
     return jnp.flip(op(context, jnp.flip(a, (-2, -1)), jnp.flip(b, -2)), -2)
 
 
-def _solve(context: Context, a: Array, b: Array, *, lower: bool, unit_diagonal: bool) -> Array:
+def solve(context: Context, a: Array, b: Array, *, lower: bool, unit_diagonal: bool) -> Array:
     if min(a.ndim, b.ndim) < 2:
         raise ArgumentError(f"solve_triangular takes matrices, not {Spec.of(a)} and {Spec.of(b)}.")
     rank = max(a.ndim, b.ndim)
@@ -119,4 +119,4 @@ def solve_triangular(
         >>> print(jnpu.ops.solve_triangular(a, b, device=jnpu.Device("950")).ravel())
         [2. 1.]
     """
-    return call_op(_solve, device, None, a, b, lower=bool(lower), unit_diagonal=bool(unit_diagonal))
+    return call_op(solve, device, None, a, b, lower=bool(lower), unit_diagonal=bool(unit_diagonal))
