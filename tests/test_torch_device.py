@@ -277,8 +277,8 @@ def test_torchs_switch_and_torch_npus_set_the_level():
     assert torch.are_deterministic_algorithms_enabled()
     x = normal(0, 1, 20000)
     assert_same_bits(host(npu(x).sum(1)), ops.sum(x, 1, device=Device("910b", 3)))
-    with pytest.raises(jnpu.UnmodelledOpError, match="npu_swiglu"):
-        torch_npu.npu_swiglu(npu(x))
+    with pytest.raises(jnpu.UnmodelledOpError, match="npu_mla_prolog"):
+        torch_npu.npu_mla_prolog(npu(x))
 
 
 def test_each_racing_launch_takes_a_new_key_from_the_run(card):

@@ -213,7 +213,7 @@ def witness(use: Use, found: Disagreement) -> Witness:
 
 
 def neighbours_witness(op: Op, device: Device, spec: Spec, axis: int) -> Witness:
-    """Runs an op of one operand twice, with larger values in all but the first item along `axis`."""
+    """Runs an op of one operand twice, with larger values after the first item along `axis`."""
     usual = np.random.default_rng(0).standard_normal(spec.shape, F32)
     larger = usual.copy()
     np.moveaxis(larger, axis, 0)[1:] *= 3

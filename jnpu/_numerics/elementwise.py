@@ -109,7 +109,7 @@ def apply(name: str, *operands: Array, dtype: np.dtype, mode: Mode) -> Array:
     return narrow(single, dtype, mode.saturate)
 
 
-def fused(name: str, *operands: Array | float) -> Array:
+def fused(name: str, *operands: Array | np.float32 | float) -> Array:
     """One float32 operation inside a fused kernel, where subnormals are flushed on every chip."""
     singles = [jnp.asarray(x, F32) for x in operands]
     return apply(name, *singles, dtype=F32, mode=Mode(flush=True))

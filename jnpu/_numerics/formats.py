@@ -117,7 +117,10 @@ def _to_regular_float(x: Array, target: Format, rounding: Rounding, saturate: bo
         overflow, nan = _OVERFLOW_AND_NAN[target.name]
     sign = (bits(x) >> 31).astype(I32) << (3 if target.is_float4 else 7)
     signed = choose(code > largest_code, overflow, code) | sign
-    return from_bits(choose(x != x, nan, signed).astype(U8), target.storage)
+    is_nan = x != x
+    if nan and overflow == nan:  # There is one NaN, which has no sign.
+        is_nan |= code > largest_code
+    return from_bits(choose(is_nan, nan, signed).astype(U8), target.storage)
 
 
 # HiFloat8 has fewer bits of mantissa the further its exponent is from 0. For each range of the

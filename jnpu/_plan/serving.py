@@ -1,5 +1,7 @@
 """The kernels among which a chip picks by the number of rows, whatever the level."""
 
+import dataclasses
+
 from .._chips.device import Device
 from .._chips.soc import weakest
 from .._dtypes import BF16, F32, Spec
@@ -24,8 +26,7 @@ def add_norm_stage(device: Device, rows: int, x: Spec) -> Stage:
     terms = x.shape[-1]
     if not rules.add_norm_rounds_twice:
         (as_rms_norm,) = norm_stages(device, terms, centres=False)
-        fields = vars(as_rms_norm) | {"variant": UNROUNDED, "basis": "assumed"}
-        return Stage(**fields)
+        return dataclasses.replace(as_rms_norm, variant=UNROUNDED, basis="assumed")
 
     span = None
     variant = ROUNDED

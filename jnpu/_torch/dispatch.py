@@ -3,12 +3,12 @@
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._errors import Error, UnmodelledOpError
-from .._source import current_line, with_line
+from .._source import current_line, located, with_line
 from . import arrays, kernels, private, session
 from .exact import is_exact
 from .rules.table import MOVES, RULES, Rule, aten
@@ -68,6 +68,21 @@ def dispatch(op: private.Op, args: Arguments, kwargs: Keywords) -> Any:
         torch.set_num_threads(threads)
 
 
+class _Named(NamedTuple):
+    """Stands for the op of a rule that PyTorch's dispatcher does not know."""
+
+    name: str
+    is_view: bool = False
+
+
+def launch_rule(name: str, rule: Rule, arguments: Keywords) -> Any:
+    """Runs one of torch_npu's own functions."""
+    now = session.current()
+    with located(), private.without_torch_function():
+        _check_devices(now, name, tensors_in(arguments))
+        return by_rule(now, _Named(name), rule, (), arguments)
+
+
 @functools.cache
 def _written_in_other_ops(op: private.Op) -> Callable[..., Any] | None:
     if op in RULES:
@@ -104,14 +119,16 @@ def host_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.host if isinstance(tensor, NpuTensor) else tensor.detach()
 
 
-def _check_devices(now: Session, op: private.Op, tensors: Sequence[torch.Tensor]) -> None:
-    """As on a card, only a number may come from the CPU."""
+def _check_devices(
+    now: Session, op: object, tensors: Arguments, takes_indices: bool = False
+) -> None:
+    """As on a card, only a number or an index may come from the CPU."""
     if any(x.layout != torch.strided for x in tensors):
         raise UnmodelledOpError(f"jnpu does not model sparse tensors, which {op} is given.")
     if now.adopts or _decomposing.ops:
         return
     strangers = [x for x in tensors if not isinstance(x, NpuTensor) and x.ndim]
-    if private.base_name(op) in _TAKE_CPU_INDICES and isinstance(tensors[0], NpuTensor):
+    if takes_indices and isinstance(tensors[0], NpuTensor):
         strangers = [x for x in strangers if arrays.is_inexact(x.dtype)]
     if strangers:
         raise RuntimeError(
@@ -125,7 +142,7 @@ def launch(op: private.Op, args: Arguments, kwargs: Keywords) -> Any:
     now = session.current()
     tensors = tensors_in((args, kwargs))
     if not all(type(x) is NpuTensor for x in tensors):
-        _check_devices(now, op, tensors)
+        _check_devices(now, op, tensors, private.base_name(op) in _TAKE_CPU_INDICES)
     hosted = now.host and now.hosted_as(private.base_name(op))
     if hosted or is_exact(op, args, kwargs) or _stays_integer(op, args, kwargs, tensors):
         if now.tracing and private.writes(op) and private.base_name(op) != "set":
@@ -141,6 +158,8 @@ def launch(op: private.Op, args: Arguments, kwargs: Keywords) -> Any:
 def _stays_integer(op: private.Op, args: Arguments, kwargs: Keywords, tensors: Arguments) -> bool:
     """Arithmetic from integers to integers is exact, but for a truncating division."""
     if any(arrays.is_inexact(x.dtype) for x in tensors) or not tensors:
+        return False
+    if op is aten._int_mm.default:  # The cube runs it, and a chip may refuse it.
         return False
     if torch.Tag.nondeterministic_seeded in op.tags or kwargs.get("rounding_mode") == "trunc":
         return False

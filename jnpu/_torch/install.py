@@ -16,7 +16,7 @@ from .. import npu
 from .._chips.device import Device
 from .._dispatch.settings import Settings
 from .._errors import ArgumentError, UnmodelledOpError
-from . import backend, card, private, session, transfer
+from . import backend, card, private, session, transfer, vendor
 from .sampling import NpuGenerator
 from .session import Session, Target, target_of
 from .tensor import NPU
@@ -66,6 +66,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         elif module.__name__ == "torch_npu":
             version = torch.__version__.partition("+")[0]
             vars(module).update(npu=card.module(), __version__=version)
+            vars(module).update(vendor.FUNCTIONS, **vendor.TYPE_NUMBERS)
             vars(module).update(__getattr__=_unmodelled("torch_npu"))
             sys.modules["torch_npu.npu"] = card.module()
             sys.modules["torch_npu.npu.amp"] = card.module().amp

@@ -16,7 +16,7 @@ from .._chips.device import Device
 from .._dtypes import F32, Spec
 from .._errors import ArgumentError, DtypeError
 from .._numerics.elementwise import fused
-from .._order.additions import load_term
+from .._numerics.rounding import widen_flushed
 from .._order.hints import materialize
 from .._plan.plan import Plan, Signature
 from .._plan.routing import Route, route_op
@@ -53,7 +53,7 @@ class Pointwise(Op):
         return Axes.aligned([len(x.shape) for x in operands])
 
     def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
-        return materialize(finish(plan, self.formula(plan, *map(load_term, operands))))
+        return materialize(finish(plan, self.formula(plan, *map(widen_flushed, operands))))
 
     def jvp(self, context: Context, result: Array, operands: Arrays, tangents: Tangents) -> Array:
         do = functools.partial(compute, context)

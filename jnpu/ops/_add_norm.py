@@ -12,7 +12,7 @@ from .._chips.device import Device
 from .._dtypes import F32, Spec
 from .._errors import ArgumentError, DtypeError
 from .._numerics.elementwise import fused
-from .._order.additions import load_term
+from .._numerics.rounding import widen_flushed
 from .._order.hints import materialize
 from .._order.vector import sum_axis
 from .._plan.plan import Plan, Signature, Stage
@@ -57,13 +57,13 @@ class AddRmsNorm(Op):
         return Axes.aligned([len(operand.shape) for operand in operands], [-1])
 
     def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
-        x1, x2, gamma = map(load_term, operands)
+        x1, x2, gamma = map(widen_flushed, operands)
         (stage,) = plan.stages
         dtype: np.dtype = operands[0].dtype
         rounds_twice = plan.device.soc.fused.add_norm_rounds_twice
 
         def rounded(x: Array) -> Array:
-            return load_term(stored_as(plan, x, dtype))
+            return widen_flushed(stored_as(plan, x, dtype))
 
         total = fused("add", x1, x2)
         squared = rounded(total) if stage.variant == ROUNDED else total

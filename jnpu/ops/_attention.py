@@ -177,12 +177,13 @@ def attend_to_sequences(
         return _in_one_launch(context, request, 0, q, k, v, mask, None)
 
     page = 0
-    if query_lengths is not None:
+    is_packed = query_lengths is not None and q.ndim != 4
+    if query_lengths is not None and is_packed:
         q = unpacked("q", q, query_lengths)
     if table is not None:
         page = k.shape[-2]
         k, v = (from_pages(x, table, key_lengths) for x in (k, v))
-    elif query_lengths is not None:
+    elif is_packed:
         k, v = unpacked("k", k, key_lengths), unpacked("v", v, key_lengths)
     longest = max(key_lengths)
     if (
@@ -198,10 +199,20 @@ def attend_to_sequences(
     if mask is not None:
         mask = mask[..., :longest]
 
-    pairs = list(zip(query_lengths or [q.shape[2]] * len(q), key_lengths))
-    lengths = None if len(set(pairs)) == 1 else jnp.asarray(pairs, I32)[:, None, None]
+    own_queries = query_lengths or (q.shape[2],) * len(q)
+    if len(own_queries) != len(q) or max(own_queries) > q.shape[2]:
+        raise ArgumentError(f"query_lengths do not fit {Spec.of(q)} and key_lengths.")
+    pairs = list(zip(own_queries, key_lengths))
+    lengths = (
+        None if set(pairs) == {(q.shape[2], longest)} else jnp.asarray(pairs, I32)[:, None, None]
+    )
     result = _in_one_launch(context, request, page, q, k, v, mask, lengths)
-    return result if query_lengths is None else packed(result, query_lengths)
+    if is_packed:
+        return packed(result, own_queries)
+    if min(own_queries) == q.shape[2]:
+        return result
+    is_query = np.arange(q.shape[2]) < np.array(own_queries)[:, None]
+    return jnp.where(is_query[:, None, :, None], result, 0)
 
 
 def _visibility(causal: bool, window: Any) -> Visibility:
@@ -246,7 +257,8 @@ def attention(
             1024 keys, shares none, and rounds ties away from zero.
         window: how many keys a query sees before and after its own place. None is any number.
         query_lengths: of sequences that are packed end to end. `q` and the result are then
-            `[heads, tokens, size]`, and so are `k` and `v` unless they are paged.
+            `[heads, tokens, size]`, and so are `k` and `v` unless they are paged. A `q` with a
+            batch axis is padded instead, and its padding gives zeros.
         key_lengths: of each sequence. Below level 3, the inference kernel cuts every sequence's
             keys as it does the longest's. Lengths are Python integers, and so static.
         block_table: `[sequences, blocks]`, each sequence's blocks in a paged cache. `k` and `v` are

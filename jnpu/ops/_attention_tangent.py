@@ -1,4 +1,4 @@
-"""Attention's derivative. It is that of the unfused form: the backward kernel's order is not published."""
+"""The derivative of unfused attention. The backward kernel's own order is not published."""
 
 import functools
 from typing import Any

@@ -4,6 +4,7 @@ What only moves rows is plain JAX, so the audit follows it as it does a user's o
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,12 +15,11 @@ from jax.typing import ArrayLike
 
 from .._axes import Action, Axes
 from .._chips.device import Device
-from .._dtypes import F32, I32, Spec
+from .._dtypes import BOOL, F32, I32, Spec
 from .._errors import ArgumentError, whole_number
 from .._numerics.elementwise import fused
-from .._order.additions import load_term, loaded
+from .._numerics.rounding import widen_flushed
 from .._order.order import Order
-from .._order.vector import sum_axis
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.promises import Claim
 from .._plan.routing import route_op
@@ -56,10 +56,16 @@ class Combine(Op):
         return Axes.aligned([len(x.shape) for x in operands], [-2], Action.SUM)
 
     def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
-        terms, *weights = map(load_term, operands)
-        if weights:  # A weight of 0 skips its row, even if that is NaN.
-            terms = jnp.where(weights[0] == 0, 0, fused("mul", terms, weights[0]))
-        total = sum_axis(terms, -2, plan.stages[0].form, load=loaded)
+        terms, *weights = map(widen_flushed, operands)
+        if weights:
+            # A weight of 0 skips its row, even a NaN. Adding -0 changes nothing.
+            is_first = lax.broadcasted_iota(I32, weights[0].shape, terms.ndim - 2) == 0
+            skipped = jnp.where(is_first, F32.type(0), F32.type(-0.0))
+            terms = jnp.where(weights[0] == 0, skipped, fused("mul", terms, weights[0]))
+        if not terms.shape[-2]:
+            return jnp.zeros((), self.dtype)
+        # Unlike other sums, this chain starts at its first term, and so can end at -0.
+        total = functools.reduce(functools.partial(fused, "add"), jnp.unstack(terms, axis=-2))
         return finish(plan, jnp.expand_dims(total, -2))
 
     def jvp(self, context: Context, result: Array, operands: Arrays, tangents: Tangents) -> Array:
@@ -163,7 +169,7 @@ def moe_permute(
     Example:
         >>> import jnpu, numpy as np
         >>> tokens, experts = np.float16([[10], [20]]), [[2, 0], [0, 1]]
-        >>> rows, places, sizes = jnpu.ops.moe_permute(tokens, experts, 3, device=jnpu.Device("950"))
+        >>> rows, places, sizes = jnpu.ops.moe_permute(tokens, experts, 3, device=jnpu.Device("a5"))
         >>> print(rows.ravel(), places.tolist(), sizes)
         [10. 20. 20. 10.] [[3, 0], [1, 2]] [2 1 1]
     """
@@ -176,11 +182,14 @@ def _unpermute(context: Context, rows: Array, places: Array, weights: Array | No
     if weights is not None and weights.shape != places.shape:
         raise ArgumentError(f"weights must have the shape {places.shape}, not {weights.shape}.")
     require_modelled(rows.dtype)
-    operands = [_rows_at(rows, places, lax.GatherScatterMode.FILL_OR_DROP)]
-    if weights is not None:
-        require_modelled(weights.dtype)
-        operands.append(weights[..., None])
-    return Combine(rows.dtype)(context, *operands)[:, 0]
+    chosen, is_present = (
+        _rows_at(x, places, lax.GatherScatterMode.FILL_OR_DROP)
+        for x in (rows, jnp.ones((len(rows), 1), BOOL))
+    )
+    if weights is None:
+        weights = jnp.ones(places.shape, rows.dtype)
+    require_modelled(weights.dtype)
+    return Combine(rows.dtype)(context, chosen, jnp.where(is_present, weights[..., None], 0))[:, 0]
 
 
 def moe_unpermute(

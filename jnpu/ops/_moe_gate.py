@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from .._axes import Axes
 from .._chips.device import Device
-from .._dtypes import F32, I32, Spec
+from .._dtypes import F16, F32, I32, Spec
 from .._errors import ArgumentError, whole_number
 from .._numerics.elementwise import decay, fused
 from .._order.additions import load_term, loaded
@@ -130,6 +130,11 @@ def _in_best_groups(context: Context, ranks: Array, gate: Gate) -> Array:
     return lax.reshape(jnp.where(is_kept[..., None], by_group, -np.inf), ranks.shape)
 
 
+def _fits_the_fast_kernel(experts: int, k: int) -> bool:
+    """The general softmax kernel ranks float16 logits by their rounded scores."""
+    return experts <= 1024 and experts % 8 == 0 and k <= 8
+
+
 def choose_experts(
     context: Context, logits: Array, bias: Array | None, *, gate: Gate
 ) -> tuple[Array, Array, Array]:
@@ -141,6 +146,12 @@ def choose_experts(
     scores = Scores(kind)(context, logits)
 
     ranks = lax.stop_gradient(scores)
+    if (
+        kind == "softmax"
+        and logits.dtype == F16
+        and not _fits_the_fast_kernel(logits.shape[-1], gate.k)
+    ):
+        ranks = cast(context, ranks, F16)
     if bias is not None:
         lined_up = lax.expand_dims(
             cast(context, lax.stop_gradient(bias), F32), range(ranks.ndim - 1)

@@ -125,7 +125,7 @@ def mx_quantize(
         format: of the elements: a float8 or float4 one, as for `quantize`.
         axis: along which blocks run. Along the tokens, they tie tokens together.
         rounding: float4 also has "away" and "floor".
-        scale_rule: "floor" is the OCP rule, which can clip a block's largest element. "ceil" cannot.
+        scale_rule: "floor" is the OCP rule, which can clip the largest element. "ceil" cannot.
 
     Example:
         >>> import jnpu, numpy as np

@@ -24,7 +24,7 @@ from .._order.integers import integer_product
 from .._order.order import Order, cdiv
 from .._order.schedule import Schedule
 from .._plan.cube import narrow_format
-from .._plan.matmul import Product, matmul_stage, uncut_stage
+from .._plan.matmul import Layout, Product, matmul_stage, uncut_stage
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.promises import Claim
 from .._plan.routing import Route
@@ -78,7 +78,7 @@ class QuantizedMatmul(Op):
         ]
         operand_format, _ = (narrow_format(name, device.soc) for name in names)
         columns = b.shape[-2 if self.transposed else -1]
-        layout = "linear" if self.transposed else "plain"
+        layout: Layout = "linear" if self.transposed else "plain"
         sizes = 1, math.prod(a.shape[:-1]), a.shape[-1], columns
         return Product(device, operand_format, *sizes, layout, "bias" in self.factors)
 
@@ -317,8 +317,8 @@ def quantized_matmul(
         scale: `[N]`, or one for all. For blocks, float32 `[K / 128, N / 128]`; for MX, the uint8
             `[K / 32, N]` of `mx_quantize`.
         device: the chip, which must have the format.
-        token_scale: `[..., M]`, or one for all. For blocks, `[M, K / 128]` or `[M / 128, K / 128]`; for
-            MX, `[M, K / 32]`.
+        token_scale: `[..., M]`, or one for all. For blocks, `[M, K / 128]` or
+            `[M / 128, K / 128]`; for MX, `[M, K / 32]`.
         bias: `[N]`. An int32 one joins the exact sums.
         offset: `[N]`, added to an int8 result.
         out_dtype: by default bfloat16, or without a scale int32 or float32.

@@ -57,7 +57,7 @@ def check_integer_factors(factors: Factors, dtype: np.dtype) -> None:
     else:
         raise UnmodelledOpError(f"jnpu does not model integer sums scaled to {dtype}.")
     if others := sorted(factors.given().keys() - allowed):
-        raise UnmodelledOpError(f"jnpu does not model a {dtype} result with this {others[0]}.")
+        raise UnmodelledOpError(f"jnpu does not model results in {dtype} with this {others[0]}.")
 
 
 def by_both_scales(total: Array, factors: Factors, scales_first: bool = False) -> Array:

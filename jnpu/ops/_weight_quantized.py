@@ -24,7 +24,7 @@ from .._order.integers import integer_product
 from .._order.order import cdiv
 from .._order.vector import sum_axis
 from .._plan.cube import cube_format, narrow_format
-from .._plan.matmul import Product
+from .._plan.matmul import Layout, Product
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.promises import Claim
 from .._plan.routing import route_op
@@ -100,7 +100,7 @@ class WeightQuantizedMatmul(Op):
     def stages(self, device: Device, operands: Specs) -> tuple[Stage, ...]:
         x, w, scale = operands[:3]
         sizes = 1, math.prod(x.shape[:-1]), x.shape[-1], w.shape[-2 if self.transposed else -1]
-        layout = "linear" if self.transposed else "plain"
+        layout: Layout = "linear" if self.transposed else "plain"
         operand_format = cube_format("matmul", x.dtype, device)
         product = Product(device, operand_format, *sizes, layout, "bias" in self.factors)
         return (weight_only_stage(product, self._most_expanded_rows(device, scale)),)

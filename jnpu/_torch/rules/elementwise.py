@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ... import ops
+from ...ops._activations import Gelu
+from ...ops._elementwise import compute
 from .table import Call, aten, is_number, pointwise, wide
 
 _FUNCTIONS: dict[str, Callable[[Array], Array]] = {
@@ -27,9 +29,6 @@ _FUNCTIONS |= {
     )
 }
 # fmt: on
-
-_GELU_SLOPE = 1.595769121
-_GELU_CUBE = 0.044715
 
 
 def _unary(function: Callable[[Array], Array]) -> Callable[[Call, Array], Array]:
@@ -156,23 +155,13 @@ def _takes_tanh_form(call: Call, approximate: str) -> bool:
 
 @pointwise(aten.gelu.default)
 def gelu(call: Call, x: Array, approximate: str = "none") -> Array:
-    x = wide(x)
-    if _takes_tanh_form(call, approximate):
-        return x / (1 + lax.exp(-_GELU_SLOPE * (x + _GELU_CUBE * (x * x * x))))
-    return 0.5 * x * lax.erfc(-math.sqrt(0.5) * x)
+    return Gelu(_takes_tanh_form(call, approximate))(call.context, x)
 
 
 @pointwise(aten.gelu_backward.default)
 def gelu_backward(call: Call, cotangent: Array, x: Array, approximate: str = "none") -> Array:
-    x = wide(x)
-    square = x * x
-    if _takes_tanh_form(call, approximate):
-        gate = lax.logistic(_GELU_SLOPE * x * (1 + _GELU_CUBE * square))
-        density = gate * (1 - gate) * _GELU_SLOPE * (1 + 3 * _GELU_CUBE * square)
-    else:
-        gate = 0.5 * lax.erfc(-math.sqrt(0.5) * x)
-        density = lax.exp(-0.5 * square) * (2 * math.pi) ** -0.5
-    return wide(cotangent) * (gate + x * density)
+    do = functools.partial(compute, call.context)
+    return wide(cotangent) * Gelu(_takes_tanh_form(call, approximate)).slope(do, 0, wide(x))
 
 
 @pointwise(aten.tanh_backward.default)

@@ -51,6 +51,21 @@ class Transposed(NamedTuple):
     stored: Array
 
 
+Matrix = Array | Transposed
+
+
+def stored(x: Matrix) -> tuple[Array, bool]:
+    """A matrix as it lies in memory, and whether that is transposed."""
+    return (x.stored, True) if isinstance(x, Transposed) else (x, False)
+
+
+def plain(value: Any) -> Any:
+    """An argument, with any transposed views in it as ordinary arrays."""
+    if isinstance(value, list):
+        return list(map(plain, value))
+    return value.stored.mT if isinstance(value, Transposed) else value
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rule:
     """How one aten op is computed.
