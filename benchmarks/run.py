@@ -11,12 +11,14 @@ import sys
 import jax
 import programs
 import pytorch
+import serving
 import single_ops
 import ways
 
 GROUPS = {
     "matmul": single_ops.matmul,
     "rows": single_ops.rows,
+    "serving": serving.serving,
     "random": single_ops.random,
     "model": programs.model,
     "sweep": programs.sweep,

@@ -1,5 +1,6 @@
 import importlib.util
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -96,3 +97,13 @@ def test_the_card_owners_script_runs_on_a_cpu():
         )
         == 2
     )
+
+
+@needs_torch
+@pytest.mark.slow
+def test_the_w8a8_block_is_blamed_on_the_910b_and_then_cured():
+    output = run_example("moe_w8a8.py")
+    assert re.findall(r"level 3: (\w+) findings", output) == ["2", "no", "no"]
+    changed = [int(count) for count in re.findall(r"(\d+) results change", output)]
+    assert changed[0] > 0
+    assert changed[1:] == [0, 0]

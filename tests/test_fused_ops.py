@@ -91,9 +91,10 @@ def test_norms_equal_the_reference(device, dtype, terms, layer, special):
 
     y = reference.flush(x.astype(F32))
     y = rounded(np.subtract, y, mean(y)) if layer else y
-    scale = rounded(
-        np.divide, 1, rounded(np.sqrt, rounded(np.add, mean(rounded(np.multiply, y, y)), 1e-3))
-    )
+    mean_square = rounded(np.add, mean(rounded(np.multiply, y, y)), 1e-3)
+    scale = rounded(np.divide, 1, rounded(np.sqrt, mean_square))
+    if device.soc.fused.norm_scale_rounds_once and not layer:
+        scale = rounded(lambda z: z**-0.5, mean_square)
     y = rounded(np.multiply, rounded(np.multiply, y, scale), gamma)
     y = rounded(np.add, y, beta) if layer else y
     assert_same_bits(op(x, *parameters, device=device, eps=1e-3), reference.store(y, dtype))

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import importlib.resources
 import json
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,39 +21,19 @@ from .._emulate.transform import emulate
 from .._errors import MissingExtraError
 from .._from_torch import from_torch, torch_side
 from .._numerics.elementwise import FUNCTIONS
+from . import check_serving
+from .check_inputs import A2, A5, OLD, TOY, index, patterns, values
 from .status import Status
-
-TOY = Device("toy")
-OLD = Device("ascend310p")
-A2 = Device("ascend910b")
-A5 = Device("ascend950")
 
 _BINARY = ("add", "sub", "mul", "div", "pow", "atan2")
 _WITHOUT_PRIMITIVE = ("fma", "log2")  # In JAX 0.10.
 
 
-def _patterns(dtype: np.dtype, *shape: int, salt: str = "") -> np.ndarray:
-    """Arbitrary bit patterns from a hash, which no NumPy release can change."""
-    size = math.prod(shape) * dtype.itemsize
-    data = hashlib.shake_128(f"{shape}{salt}".encode()).digest(size)
-    return np.frombuffer(data, dtype).reshape(shape)
-
-
-def _values(*shape: int, dtype: np.dtype = F32, salt: str = "") -> np.ndarray:
-    """Values in [-2, 2)."""
-    integers = _patterns(np.dtype("<i4"), *shape, salt=salt)
-    return np.ldexp(integers.astype(F32), -30).astype(dtype)
-
-
-def _index(*shape: int) -> np.ndarray:
-    return (_patterns(np.dtype("u1"), *shape) % 5).astype(np.int32)
-
-
 def _elementary(device: Device) -> list[jax.Array]:
     def operand(salt: str) -> np.ndarray:
-        anything = _patterns(F32, 4096, salt=salt)
-        small = _values(4096, salt=salt)
-        large = 20 * _values(999)
+        anything = patterns(F32, 4096, salt=salt)
+        small = values(4096, salt=salt)
+        large = 20 * values(999)
         return np.concatenate([anything, small, large])
 
     def every_function(x: ArrayLike, y: ArrayLike) -> list[jax.Array]:
@@ -71,8 +50,8 @@ def _elementary(device: Device) -> list[jax.Array]:
 def _arithmetic() -> list[jax.Array]:
     results = []
     for dtype, device in ((F16, OLD), (BF16, A5), (F64, A2)):
-        a = _patterns(dtype, 4096)
-        b = _patterns(dtype, 4096, salt="b")
+        a = patterns(dtype, 4096)
+        b = patterns(dtype, 4096, salt="b")
         results += [
             ops.sub(a, b, device=device),
             ops.mul(a, b, device=device),
@@ -97,21 +76,21 @@ def _model_loss(weights: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:
 
 
 def _model() -> tuple[jax.Array, dict[str, jax.Array]]:
-    weights = {"embedding": _values(40, 48), "mix": _values(48, 48)}
+    weights = {"embedding": values(40, 48), "mix": values(48, 48)}
     loss_and_gradient = emulate(jax.value_and_grad(_model_loss), TOY, key=1)
-    return loss_and_gradient(weights, _index(50))
+    return loss_and_gradient(weights, index(50))
 
 
 def _torch_model() -> list[jax.Array]:
     model = torch_side("selfcheck")
-    weights = [_values(*shape) for shape in model.WEIGHT_SHAPES]
-    return emulate(from_torch(model.train), A2, key=1)(weights, _index(2, 25).astype(np.int64))
+    weights = [values(*shape) for shape in model.WEIGHT_SHAPES]
+    return emulate(from_torch(model.train), A2, key=1)(weights, index(2, 25).astype(np.int64))
 
 
 def _matmul(device: Device, dtype: np.dtype, m: int, k: int, n: int) -> jax.Array:
-    a = _values(m, k, dtype=dtype)
-    b = _values(k, n, dtype=dtype)
-    return ops.matmul(a, b, bias=_values(n), device=device, out_dtype=F32)
+    a = values(m, k, dtype=dtype)
+    b = values(k, n, dtype=dtype)
+    return ops.matmul(a, b, bias=values(n), device=device, out_dtype=F32)
 
 
 CASES: dict[str, Callable[[], Any]] = {
@@ -119,50 +98,50 @@ CASES: dict[str, Callable[[], Any]] = {
     "matmul, split": functools.partial(_matmul, A2, F32, 3, 9216, 40),
     "matmul, stream-K": functools.partial(_matmul, A5, F32, 40, 8200, 100),
     "matmul, racing": lambda: ops.matmul(
-        _values(2, 4096), _values(128, 4096), transpose_b=True, device=A2, key=1
+        values(2, 4096), values(128, 4096), transpose_b=True, device=A2, key=1
     ),
     "matmul, HF32": functools.partial(_matmul, Device("ascend950", hf32=True), F32, 5, 300, 20),
     "sum and mean": lambda: (
-        ops.sum(_values(3, 40000), -1, device=A2),
-        ops.mean(_values(70, 33), device=TOY),
+        ops.sum(values(3, 40000), -1, device=A2),
+        ops.mean(values(70, 33), device=TOY),
     ),
-    "sum, rows sharing a buffer": lambda: ops.sum(_values(33, 4096), -1, device=A5),
-    "cumsum": lambda: ops.cumsum(_values(2, 300), device=TOY),
+    "sum, rows sharing a buffer": lambda: ops.sum(values(33, 4096), -1, device=A5),
+    "cumsum": lambda: ops.cumsum(values(2, 300), device=TOY),
     "softmax": lambda: [
-        op(50 * _values(9, 700), device=A2) for op in (ops.softmax, ops.log_softmax)
+        op(50 * values(9, 700), device=A2) for op in (ops.softmax, ops.log_softmax)
     ],
     "norms": lambda: [
-        op(_values(9, 700), _values(700), device=A2) for op in (ops.rms_norm, ops.layer_norm)
+        op(values(9, 700), values(700), device=A2) for op in (ops.rms_norm, ops.layer_norm)
     ],
     "attention": lambda: ops.attention(
-        _values(4, 9, 16), *_values(2, 2, 70, 16), device=TOY, causal=True
+        values(4, 9, 16), *values(2, 2, 70, 16), device=TOY, causal=True
     ),
     "attention, decoding": lambda: ops.attention(
-        _values(2, 1, 16, dtype=F16), *_values(2, 1, 2100, 16, dtype=F16), device=A2
+        values(2, 1, 16, dtype=F16), *values(2, 1, 2100, 16, dtype=F16), device=A2
     ),
     "attention, training": lambda: ops.attention(
-        _values(1, 9, 16, dtype=BF16),
-        *_values(2, 1, 1100, 16, dtype=BF16),
+        values(1, 9, 16, dtype=BF16),
+        *values(2, 1, 1100, 16, dtype=BF16),
         device=A2,
         kernel="training",
     ),
     "grouped_matmul": lambda: ops.grouped_matmul(
-        _values(20, 70, dtype=BF16), _values(3, 70, 9, dtype=BF16), np.array([7, 0, 12]), device=A2
+        values(20, 70, dtype=BF16), values(3, 70, 9, dtype=BF16), np.array([7, 0, 12]), device=A2
     ),
     "solve, pool and batch norm": lambda: (
-        ops.solve_triangular(_values(9, 9), _values(9, 4), device=A5),
-        ops.avg_pool(_values(2, 9, 9), (3, 3), device=A5),
-        ops.batch_norm(_values(70, 3), device=A5),
+        ops.solve_triangular(values(9, 9), values(9, 4), device=A5),
+        ops.avg_pool(values(2, 9, 9), (3, 3), device=A5),
+        ops.batch_norm(values(70, 3), device=A5),
     ),
-    "conv2d": lambda: ops.conv2d(_values(2, 5, 9, 9), _values(4, 5, 3, 3), device=A2, padding=1),
+    "conv2d": lambda: ops.conv2d(values(2, 5, 9, 9), values(4, 5, 3, 3), device=A2, padding=1),
     "index_add": lambda: ops.index_add(
-        _values(5, 8, dtype=F16), _index(99), _values(99, 8, dtype=F16), device=A2, key=1
+        values(5, 8, dtype=F16), index(99), values(99, 8, dtype=F16), device=A2, key=1
     ),
     "scatter_add": lambda: ops.scatter_add(
-        _values(5, 8), _index(99, 8), _values(99, 8), device=A5, key=1
+        values(5, 8), index(99, 8), values(99, 8), device=A5, key=1
     ),
-    "all_reduce": lambda: ops.all_reduce(_values(8, 99, dtype=BF16), device=A2, key=1),
-    "reduce_scatter": lambda: ops.reduce_scatter(_values(8, 64), device=A5),
+    "all_reduce": lambda: ops.all_reduce(values(8, 99, dtype=BF16), device=A2, key=1),
+    "reduce_scatter": lambda: ops.reduce_scatter(values(8, 64), device=A5),
     "arithmetic": _arithmetic,
     "functions, subnormals kept": functools.partial(_elementary, A2),
     "functions, subnormals flushed": functools.partial(_elementary, A5),
@@ -176,6 +155,7 @@ CASES: dict[str, Callable[[], Any]] = {
         random.stateless_uniform(9999, 1, 4, -1.7, 3.3, device=A5),
         random.stateless_bernoulli(9999, 1, 4, 0.3, device=A5),
     ),
+    **check_serving.CASES,
     "model, forward and backward": _model,
     "PyTorch model, in training": _torch_model,
 }
