@@ -19,6 +19,7 @@ GROUPS = {
     "matmul": single_ops.matmul,
     "rows": single_ops.rows,
     "serving": serving.serving,
+    "fused": serving.fused,
     "random": single_ops.random,
     "model": programs.model,
     "sweep": programs.sweep,

@@ -119,5 +119,8 @@ def serving() -> None:
     for rows in (3, 700):
         for transposed in (False, True):
             _narrow(rows, 3584, 2304, transposed)
+
+
+def fused() -> None:
     for tokens in (23, 1500):
         _fused(tokens)

@@ -138,11 +138,11 @@ def test_ragged_dot_and_its_gradients_are_the_grouped_matmuls():
 
 
 def test_int8_with_a_float_result_is_summed_exactly():
-    a = np.full((2, 1500), 127, I8)
+    a = np.random.default_rng(0).integers(100, 128, (4, 9000), I8)
     product = functools.partial(jnp.dot, preferred_element_type=F32)
     exact = jnpu.emulate(product, A2)(a, a.T)
-    assert_same_bits(exact, np.full((2, 2), 1500 * 127**2).astype(F32))
-    assert changed(exact, jnpu.emulate(product, A5)(a.astype(F32), a.T.astype(F32))) == 1
+    assert_same_bits(exact, (a.astype(np.int64) @ a.T).astype(F32))
+    assert changed(exact, jnpu.emulate(product, A5)(a.astype(F32), a.T.astype(F32))) > 0
 
 
 def test_float8_dot_general_runs_on_the_chips_that_have_it():

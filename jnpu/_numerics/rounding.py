@@ -230,14 +230,15 @@ def to_float64(x: Array, flushing: bool = False) -> Array:
 @functools.partial(jax.jit, static_argnums=1)
 def round_float64(x: Array, flushing: bool = False) -> Array:
     """Rounds float64 to float32. Flushing zeroes whatever is below `TINY` before it is rounded."""
-    single = x.astype(F32)
     magnitude = lax.abs(x)
-    small = _and(bits(single), _SIGN)
-    if not flushing:
-        # Adding 2**-97 leaves units of 2**-149, rounded to even, in the low bits of the mantissa.
-        units = bits(lax.add(magnitude, 2.0**-97)).astype(U32)
-        small = _or(small, units)
     below_tiny = lax.lt(magnitude, np.float64(TINY))
+    if flushing:
+        signed_zero = from_bits(_and(bits(x), np.uint64(2**63)), F64)
+        return choose(below_tiny, signed_zero, x).astype(F32)
+    single = x.astype(F32)
+    # Adding 2**-97 leaves units of 2**-149, rounded to even, in the low bits of the mantissa.
+    units = bits(lax.add(magnitude, 2.0**-97)).astype(U32)
+    small = _or(_and(bits(single), _SIGN), units)
     return choose(below_tiny, from_bits(small, F32), single)
 
 
@@ -245,7 +246,7 @@ def round_float64(x: Array, flushing: bool = False) -> Array:
 def round_sum(x: Array) -> Array:
     """Rounds a float32 or float64 partial sum to float32, with +0 for anything below `TINY`."""
     below_tiny = lax.lt(lax.abs(x), x.dtype.type(TINY))
-    return choose(below_tiny, 0, x.astype(F32))
+    return choose(below_tiny, 0, x).astype(F32)
 
 
 def round_to_odd(x: Array, error: Array) -> Array:

@@ -50,10 +50,15 @@ def chained(terms: Sequence[Array]) -> Array:
     return functools.reduce(lax.add, terms)
 
 
-def wide_step(accumulator: Array, terms: Sequence[Array]) -> Array:
+def step_sum(terms: Sequence[Array]) -> Array:
+    """The fixed float64 order of a step: chains of four consecutive terms, and those by pairs."""
+    return by_pairs([chained(terms[i : i + CHAIN]) for i in range(0, len(terms), CHAIN)], lax.add)
+
+
+def wide_step(accumulator: Array, terms: Sequence[Array], can_be_tiny: bool = True) -> Array:
     """Adds float64 terms to a float32 accumulator as one wide sum, rounded once.
 
-    The fixed float64 order: chains of four consecutive terms, those by pairs, then the accumulator.
+    Sums of float16 or float8 products cannot be subnormal, and need no test for it.
     """
-    chains = [chained(terms[i : i + CHAIN]) for i in range(0, len(terms), CHAIN)]
-    return round_sum(lax.add(by_pairs(chains, lax.add), accumulator.astype(F64)))
+    total = lax.add(step_sum(terms), accumulator.astype(F64))
+    return round_sum(total) if can_be_tiny else total.astype(F32)

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._dtypes import F32, F64, I32
-from .._numerics.rounding import bits, choose, from_bits
-from .additions import CHAIN, Load, add, by_pairs, chained, loaded, wide_step
+from .._dtypes import F16, F32, F64, FLOAT8, I32
+from .._numerics.rounding import choose
+from .additions import Load, add, wide_step
 from .axes import pad_axis, split_axis
 from .cube_walk import WINDOW, Walk
 from .hints import Index, look_up, materialize, read_slice
@@ -24,6 +24,9 @@ FEW_ROWS = 32
 Reader = Callable[[Array, Index], Array]
 """`read(k, end)` gives the window that begins at term `k`, with zeros from term `end` on."""
 
+Advance = Callable[[Array, Array, Index], Array]
+"""`advance(total, k, end)` adds that window's products to the accumulators."""
+
 
 class Block(NamedTuple):
     matrices: int
@@ -32,27 +35,52 @@ class Block(NamedTuple):
 
 
 class Corner(NamedTuple):
-    """Where a block begins. An operand that is broadcast has its own matrix number."""
+    """Where a block begins. If these are vectors, each of its matrices lies somewhere else.
+
+    Attributes:
+        a_matrix, b_matrix: an operand that is broadcast has its own matrix number.
+        first_window: where a rotated K begins.
+    """
 
     matrix: Index
     row: Index
     column: Index
     a_matrix: Index
     b_matrix: Index
+    first_window: Index | None
 
 
-def _interleave(rows: Array, strip: int) -> Array:
-    """`rows[N, K]` as `[N / strip, K, strip]`. Stacking is much faster than transposing."""
-    strips = materialize(split_axis(bits(rows), 0, strip))
-    stacked = materialize(jnp.stack(lax.unstack(strips, 1), -1))
-    return from_bits(stacked, rows.dtype)
+class Reading(NamedTuple):
+    """How a block gets at its terms.
+
+    Attributes:
+        summed: whether B holds the sum of each step, and A is not needed.
+        can_be_tiny: whether a sum can be subnormal.
+        threaded: whether its passes are shared among threads.
+        a_by_windows: whether A is `[matrices * windows, M, width]`, so that a window is contiguous.
+    """
+
+    walk: Walk
+    load: Load
+    transposed: bool
+    summed: bool
+    can_be_tiny: bool
+    threaded: bool = False
+    a_by_windows: bool = False
+
+
+def _read(x: Array, corner: Sequence[Index], sizes: Sequence[int]) -> Array:
+    """Matrices that all begin at the only matrix of `x` share one read."""
+    if len(x) == 1 and not any(map(np.ndim, corner)):
+        return jnp.broadcast_to(read_slice(x, corner, (1, *sizes[1:])), sizes)
+    return read_slice(x, corner, sizes)
 
 
 def _window_reader(
     x: Array, axis: int, corner: Sequence[Index], sizes: Sequence[int], load: Load, ragged: bool
 ) -> Reader:
     def window(k: Index) -> Array:
-        return load(read_slice(x, [*corner[:axis], k, *corner[axis + 1 :]], sizes))
+        return load(_read(x, [*corner[:axis], k, *corner[axis + 1 :]], sizes))
 
     if not ragged:
         return lambda k, end: window(k)
@@ -96,7 +124,7 @@ def _repeat(first: Index, end: Index, body: Callable[[Array, Array], Array], tot
 
 def _follow(
     walk: Walk,
-    products: Callable[[Array, Index], list[Array]],
+    advance: Advance,
     first_window: Index | None,
     initial: Array | None,
     shape: tuple[int, ...],
@@ -114,10 +142,7 @@ def _follow(
         def add_window(turn: Array, total: Array) -> Array:
             if first_window is not None:
                 turn = lax.rem(turn + first_window, jnp.asarray(windows, I32))
-            terms = products(begin + walk.width * turn, end)
-            for j in range(0, walk.width, walk.step):
-                total = wide_step(total, terms[j : j + walk.step])
-            return total
+            return advance(total, begin + walk.width * turn, end)
 
         start = zeros if initial is None else lax.select(piece == 0, initial, zeros)
         return _repeat(0, windows, add_window, start)
@@ -135,89 +160,102 @@ def _follow(
     return chain(0, slices, piece_sum if pieces == slices else slice_sum)
 
 
-def sums_steps_first(block: Block, walk: Walk, transposed: bool) -> bool:
-    """Whether `_from_step_sums` applies, and is the faster way."""
-    return transposed and block.rows == 1 and walk.step >= WINDOW and not walk.ragged
-
-
-def _from_step_sums(
-    a: Array, b: Array, step: int, load: Load
-) -> Callable[[Array, Index], list[Array]]:
-    """For one row `a[K]` and `b[N, K]`: each step as a single term, its wide sum.
-
-    Those sums run along K, as `b` is stored, so only a sixteenth as much is read across it.
-    """
-    lefts = lax.unstack(materialize(split_axis(a.astype(F64), 0, CHAIN).T), 0)
-    rights = lax.unstack(split_axis(b, 1, CHAIN), 2)
-    products = [load(right).astype(F64) * left[None] for left, right in zip(lefts, rights)]
-    chains = split_axis(materialize(chained(products)), 1, step // CHAIN)
-    sums = materialize(by_pairs(lax.unstack(chains, 2), lax.add))
-
-    def one_step(k: Array, end: Index) -> list[Array]:
-        return [
-            read_slice(sums, [0, lax.div(k, np.int32(step))], (len(b), 1)).reshape(1, 1, len(b))
-        ]
-
-    return one_step
-
-
 def _own_bias(bias: Array, corner: Corner, block: Block) -> Array:
     if bias.shape[1] == 1:
-        return read_slice(bias, (corner.matrix, 0, corner.column), block._replace(rows=1))
-    return read_slice(bias, corner[:3], block)
+        return _read(bias, (corner.matrix, 0, corner.column), block._replace(rows=1))
+    return _read(bias, corner[:3], block)
+
+
+def _by_windows(x: Array, axis: int, width: int) -> Array:
+    """Stores `x` with that axis cut. Flattening it keeps XLA from storing another layout first."""
+    cut = split_axis(x, axis, width)
+    return materialize(cut.ravel()).reshape(cut.shape)
+
+
+def _from_step_sums(sums: Array, corner: Corner, block: Block, reading: Reading) -> Advance:
+    def advance(total: Array, k: Array, end: Index) -> Array:
+        step = lax.div(k, np.int32(reading.walk.step))
+        if reading.transposed:
+            own = read_slice(sums, (corner.b_matrix, corner.column, step), (1, block.columns, 1))
+        else:
+            own = read_slice(sums, (corner.b_matrix, step, corner.column), block)
+        return wide_step(total, [own.reshape(block)], reading.can_be_tiny)
+
+    return advance
+
+
+def _from_operands(
+    a: Array, b: Array, corner: Corner, block: Block, reading: Reading, shape: tuple[int, ...]
+) -> Advance:
+    """The accumulators have the `shape` [matrices, strips, rows, strip]."""
+    walk, load = reading.walk, reading.load
+    strip = shape[-1]
+    a_sizes = (block.matrices, block.rows, walk.width)
+    read_a = _window_reader(a, 2, (corner.a_matrix, corner.row, 0), a_sizes, load, walk.ragged)
+    if reading.a_by_windows:
+
+        def read_a(k: Array, end: Index) -> Array:
+            window = lax.div(corner.a_matrix * walk.edges[-1] + k, np.int32(walk.width))
+            return load(read_slice(a, (window, corner.row, 0), a_sizes))
+
+    def add_steps(total: Array, lefts: Array, rights: list[Array]) -> Array:
+        # A product of two float32 values is exact in float64, so fusing it changes nothing.
+        terms = list(map(lax.mul, _spread_terms(lefts, shape, (0, 2, None)), rights))
+        for j in range(0, len(terms), walk.step):
+            total = wide_step(total, terms[j : j + walk.step], reading.can_be_tiny)
+        return total
+
+    if reading.transposed:
+        sizes = (block.matrices, block.columns, walk.width)
+        read_runs = _window_reader(b, 2, (corner.b_matrix, corner.column, 0), sizes, load, False)
+        width = min(walk.width, max(WINDOW * (2 if reading.threaded else 1), walk.step))
+
+        def advance_by_runs(total: Array, k: Array, end: Index) -> Array:
+            lefts = _by_windows(read_a(k, end).astype(F64), 2, width)
+            runs = split_axis(materialize(read_runs(k, end)), 1, strip)
+            strips = _by_windows(runs.mT, 2, width)
+
+            def add_window(number: Array, total: Array) -> Array:
+                left, right = (
+                    lax.dynamic_index_in_dim(x, number, 2, False, allow_negative_indices=False)
+                    for x in (lefts, strips)
+                )
+                return add_steps(total, left, _spread_terms(right, shape, (0, 1, None, 3)))
+
+            return _repeat(0, walk.width // width, add_window, total)
+
+        return advance_by_runs
+
+    b_sizes = (block.matrices, walk.width, block.columns)
+    read_b = _window_reader(b, 1, (corner.b_matrix, 0, corner.column), b_sizes, load, walk.ragged)
+
+    def advance(total: Array, k: Array, end: Index) -> Array:
+        lefts = materialize(read_a(k, end).astype(F64))
+        window = read_b(k, end)
+        if reading.threaded or block.rows > FEW_ROWS or b.dtype in (F16, *FLOAT8):
+            window = materialize(window)
+        return add_steps(
+            total, lefts, _spread_terms(split_axis(window, 2, strip), shape, (0, None, 1, 3))
+        )
+
+    return advance
 
 
 def block_product(
-    operands: Sequence[Array],
-    corner: Corner,
-    block: Block,
-    walk: Walk,
-    first_window: Index | None,
-    load: Load,
-    transposed: bool,
+    operands: Sequence[Array], corner: Corner, block: Block, reading: Reading
 ) -> Array:
-    """The `block` of `a @ b + bias` that begins at `corner`. `a` is loaded already."""
+    """The `block` of `a @ b + bias` that begins at `corner`."""
     a, b, *bias = operands
-    if sums_steps_first(block, walk, transposed):
-        depth = a.shape[-1]
-        row = read_slice(a, (corner.a_matrix, corner.row, 0), (1, 1, depth))[0, 0]
-        own = read_slice(b, (corner.b_matrix, corner.column, 0), (1, block.columns, depth))[0]
-        steps = _from_step_sums(row, own, walk.step, load)
-        start = _own_bias(bias[0], corner, block) if bias else None
-        return _follow(walk, steps, first_window, start, block)
+    initial = _own_bias(bias[0], corner, block) if bias else None
+    if reading.summed:
+        advance = _from_step_sums(b, corner, block, reading)
+        return _follow(reading.walk, advance, corner.first_window, initial, block)
 
     strip = min(STRIP, block.columns)
-    strips = cdiv(block.columns, strip)
-    shape = (block.matrices, strips, block.rows, strip)  # Of the accumulators.
-
-    a_sizes = (block.matrices, block.rows, walk.width)
-    read_a = _window_reader(a, 2, (corner.a_matrix, corner.row, 0), a_sizes, loaded, walk.ragged)
-    if transposed:
-        own = read_slice(b, (corner.b_matrix, corner.column, 0), (1, block.columns, a.shape[-1]))
-        b = _interleave(own[0], strip)
-        b_corner: Sequence[Index] = (0, 0, 0)
-        b_sizes = (strips, walk.width, strip)
-    else:
-        b_corner = (corner.b_matrix, 0, corner.column)
-        b_sizes = (block.matrices, walk.width, block.columns)
-    read_b = _window_reader(b, 1, b_corner, b_sizes, load, walk.ragged)
-
-    def products(k: Array, end: Index) -> list[Array]:
-        lefts = _spread_terms(materialize(read_a(k, end).astype(F64)), shape, (0, 2, None))
-        window = read_b(k, end)
-        if block.rows > FEW_ROWS:
-            window = materialize(window)
-        if transposed:
-            rights = _spread_terms(window, shape, (1, None, 3))
-        else:
-            rights = _spread_terms(split_axis(window, 2, strip), shape, (0, None, 1, 3))
-        # A product of two float32 values is exact in float64, so fusing it changes nothing.
-        return list(map(lax.mul, lefts, rights))
-
-    initial = None
-    if bias:
-        in_strips = split_axis(_own_bias(bias[0], corner, block), 2, strip)
-        initial = jnp.broadcast_to(in_strips.swapaxes(1, 2), shape)
-    total = _follow(walk, products, first_window, initial, shape)
-    by_rows = total.transpose(0, 2, 1, 3).reshape(block.matrices, block.rows, -1)
+    shape = (block.matrices, cdiv(block.columns, strip), block.rows, strip)
+    if initial is not None:
+        initial = jnp.broadcast_to(split_axis(initial, 2, strip).swapaxes(1, 2), shape)
+    advance = _from_operands(a, b, corner, block, reading, shape)
+    total = _follow(reading.walk, advance, corner.first_window, initial, shape)
+    by_rows = total.swapaxes(1, 2).reshape(block.matrices, block.rows, -1)
     return by_rows[..., : block.columns]

@@ -4,6 +4,8 @@ import itertools
 from typing import NamedTuple, Self
 
 from .form import Cut, Form, Run, refusal, slices_of
+from .order import round_up
+from .schedule import Schedule
 
 WINDOW = 16
 """The terms that one pass of the innermost loop reads, unless a step has more."""
@@ -15,18 +17,13 @@ class Walk(NamedTuple):
     Attributes:
         edges: piece `p` has the terms from `edges[p]` up to `edges[p + 1]`.
         first_pieces: slice `s` has the pieces from `first_pieces[s]` up to `first_pieces[s + 1]`.
-        first_window: where a rotated K begins.
+        width: the terms that one pass reads.
     """
 
     step: int
     edges: tuple[int, ...]
     first_pieces: tuple[int, ...]
-    first_window: int
-
-    @property
-    def width(self) -> int:
-        """Terms in a window. More than four roundings in a row leave the CPU waiting on each."""
-        return max(self.step, min(WINDOW, 4 * self.step))
+    width: int
 
     @property
     def ragged(self) -> bool:
@@ -50,7 +47,20 @@ class Walk(NamedTuple):
         step = max(run.step for run in runs)
         edges[-1] = max(edges[-1], WINDOW, step)  # The operands are padded to one window.
         first_pieces = (0, *itertools.accumulate(map(len, pieces)))
-        walk = cls(step, tuple(edges), first_pieces, 0)
-        if walk.width % walk.step or runs[0].start % walk.width:
+        # More than four roundings in a row leave the CPU waiting on each.
+        width = max(step, min(WINDOW, 4 * step))
+        if width % step or runs[0].start % width:
             raise refusal("cube", form)
-        return walk._replace(first_window=runs[0].start // walk.width)
+        return cls(step, tuple(edges), first_pieces, width)
+
+    @classmethod
+    def of_schedule(cls, schedule: Schedule) -> Self:
+        """Its orders may differ only in where they start."""
+        walk, *others = dict.fromkeys(map(cls.of, schedule.forms))
+        if others:
+            raise refusal("cube", schedule.forms[-1])
+        return walk
+
+    def in_whole_windows(self) -> Self:
+        """With zeros after the last term."""
+        return self._replace(edges=(*self.edges[:-1], round_up(self.edges[-1], self.width)))

@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from .. import _compat
-from .._dtypes import BF16, I32, Spec
+from .._dtypes import BF16, FLOAT8, I32, Spec
 from .._numerics.rounding import bits, from_bits
 
 Kernel = Callable[..., Array]
@@ -56,18 +56,25 @@ def as_one_kernel(fn: Kernel, result: Spec, *args: Any) -> Array:
 
 
 def read_slice(x: Array, corner: Sequence[Index], sizes: Sequence[int]) -> Array:
-    """`lax.dynamic_slice` for use in a loop."""
+    """`lax.dynamic_slice` for use in a loop.
+
+    If the corner has vectors, as long as the first size, each item of the first axis has its own.
+    """
     starts = [jnp.asarray(index, I32) for index in corner]
-    if x.dtype != BF16:
+    if x.dtype in (BF16, *FLOAT8):
+        # XLA would widen all of such an array before the loop. Tied to the index, it is read in
+        # place.
+        x, starts = lax.optimization_barrier((x, starts))
+        return from_bits(read_slice(bits(x), starts, sizes), x.dtype)
+    if not any(start.ndim for start in starts):
         return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
-    # XLA would widen all of a bfloat16 array before the loop. Tied to the index, it is read in
-    # place.
-    x, starts = lax.optimization_barrier((x, starts))
-    return from_bits(lax.dynamic_slice(bits(x), starts, sizes, allow_negative_indices=False), BF16)
+    numbers = lax.GatherDimensionNumbers(tuple(range(1, x.ndim)), (0,), tuple(range(x.ndim)))
+    indices = materialize(jnp.stack(jnp.broadcast_arrays(*starts), -1))
+    return lax.gather(x, indices, numbers, (1, *sizes[1:]), mode="promise_in_bounds")
 
 
 def look_up(table: Sequence[int], index: Index) -> Index:
     """`table[index]`. What is known while tracing stays a Python integer."""
     if isinstance(index, int):
         return table[index]
-    return read_slice(jnp.asarray(table, I32), [index], [1])[0]
+    return read_slice(jnp.asarray(table, I32), [index], [index.size]).reshape(index.shape)

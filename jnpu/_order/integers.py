@@ -4,9 +4,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._dtypes import I32
+from .axes import pad_axis
 from .hints import materialize
 
-_FEW_ROWS = 4
+_LEAST_SIDE = 2
 
 
 def integer_product(a: Array, b: Array, transposed: bool) -> Array:
@@ -15,10 +16,9 @@ def integer_product(a: Array, b: Array, transposed: bool) -> Array:
     XLA's fast CPU kernel takes only a plain `b`, and more than one row.
     """
     rows = a.shape[-2]
-    if transposed and rows <= _FEW_ROWS:
-        return jnp.sum(a.astype(I32)[..., None, :] * b.astype(I32)[..., None, :, :], -1, I32)
-    if transposed:
-        b = materialize(b.mT)
-    if rows == 1:
-        a = materialize(jnp.concatenate([a, a], -2))
-    return materialize(jnp.matmul(a, b, preferred_element_type=I32))[..., :rows, :]
+    padded = materialize(pad_axis(a, -2, max(rows, _LEAST_SIDE)))
+    if transposed:  # Only the activations and the result are turned, and not the weights.
+        product = materialize(jnp.matmul(b, materialize(padded.mT), preferred_element_type=I32)).mT
+    else:
+        product = materialize(jnp.matmul(padded, b, preferred_element_type=I32))
+    return product[..., :rows, :]

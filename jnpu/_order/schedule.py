@@ -46,6 +46,11 @@ class Schedule:
         return len(self.orders) == 1
 
     @property
+    def rows_are_alike(self) -> bool:
+        """Whether an output's order follows its column at most."""
+        return self.uniform or self.tile_counts[:2] == (1, 1)
+
+    @property
     def races(self) -> bool:
         return self.order.merge == "arrival" and races(self.form)
 

@@ -24,6 +24,7 @@ _FOLD_RADIX = 16
 _PAIRS_RADIX = 8
 _CHAIN_RADIX = 8
 _UNROLLED_VECTORS = 32
+_UNROLLED_PASSES = 6
 # Below this many outputs, dispatching a loop's passes costs more than running them.
 _ONE_KERNEL_OUTPUTS = 2**14
 
@@ -84,6 +85,14 @@ def _chain(x: Array, axis: int, step: int, combine: Add) -> Array:
     return loop(passes)
 
 
+def _unrolled_chain(items: list[Array], combine: Add) -> Array:
+    total: list[Array] = []
+    for first in range(0, len(items), _UNROLLED_VECTORS):
+        some = items[first : first + _UNROLLED_VECTORS]
+        total = [materialize(functools.reduce(combine, total + some))]
+    return total[0]
+
+
 def _sum_run(x: Array, axis: int, run: Run, combine: Add, load: Load) -> Array:
     if run.start:
         x = jnp.roll(pad_axis(x, axis, round_up(run.terms, run.step)), -run.start, axis)
@@ -95,8 +104,10 @@ def _sum_run(x: Array, axis: int, run: Run, combine: Add, load: Load) -> Array:
         x = materialize(by_pairs(folded, combine))
     elif run.tree == "fold":
         x = _fold(x, axis, run.lanes, combine, load)
-    elif run.step == 1 and count <= _UNROLLED_VECTORS * run.lanes:
-        x = materialize(functools.reduce(combine, _pieces(x, axis, run.lanes, load)))
+    elif run.step == 1 and count <= _UNROLLED_VECTORS * run.lanes * min(
+        run.lanes, _UNROLLED_PASSES
+    ):
+        x = _unrolled_chain(_pieces(x, axis, run.lanes, load), combine)
     else:
         x = _chain(split_axis(load(x), axis, run.lanes), axis, run.step, combine)
     return _pairs(x, axis, combine)

@@ -15,8 +15,8 @@ from .._axes import Axes
 from .._chips.device import Device
 from .._dtypes import F32, Spec
 from .._errors import ArgumentError, DtypeError
-from .._numerics.elementwise import fused
-from .._numerics.rounding import widen_flushed
+from .._numerics.elementwise import decay, fused
+from .._numerics.tables import tabulated
 from .._order.hints import materialize
 from .._plan.plan import Plan, Signature
 from .._plan.routing import Route, route_op
@@ -53,7 +53,7 @@ class Pointwise(Op):
         return Axes.aligned([len(x.shape) for x in operands])
 
     def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
-        return materialize(finish(plan, self.formula(plan, *map(widen_flushed, operands))))
+        return materialize(finish(plan, self.formula(plan, *operands)))
 
     def jvp(self, context: Context, result: Array, operands: Arrays, tangents: Tangents) -> Array:
         do = functools.partial(compute, context)
@@ -68,7 +68,13 @@ class Pointwise(Op):
 
 def one_plus_decay(x: Array) -> Array:
     """`1 + exp(-x)`, by which a sigmoid divides."""
-    return fused("add", 1.0, fused("exp", -x))
+    return fused("add", 1.0, decay(jnp.zeros((), F32), x))
+
+
+def _silu(x: Array, by_sigmoid: bool) -> Array:
+    if by_sigmoid:
+        return fused("mul", fused("div", 1.0, one_plus_decay(x)), x)
+    return fused("div", x, one_plus_decay(x))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,11 +88,8 @@ class SwiGlu(Pointwise):
 
     def formula(self, plan: Plan, *operands: Array) -> Array:
         gate, value = operands
-        if plan.output.dtype == F32 and plan.device.soc.fused.swiglu_float32_by_sigmoid:
-            activated = fused("mul", fused("div", 1.0, one_plus_decay(gate)), gate)
-        else:
-            activated = fused("div", gate, one_plus_decay(gate))
-        return fused("mul", activated, value)
+        by_sigmoid = gate.dtype == F32 and plan.device.soc.fused.swiglu_float32_by_sigmoid
+        return fused("mul", tabulated(_silu, gate, by_sigmoid), value)
 
     def slope(self, do: Arithmetic, position: int, *operands: Array) -> Array:
         gate, value = operands
@@ -115,7 +118,9 @@ class Gelu(Pointwise):
         return do("mul", do("add", x, do("mul", cube, _GELU_CUBE)), _GELU_SLOPE)
 
     def formula(self, plan: Plan, *operands: Array) -> Array:
-        (x,) = operands
+        return tabulated(self._of, operands[0])
+
+    def _of(self, x: Array) -> Array:
         argument = self._argument(fused, x)
         if self.approximate:
             return fused("div", x, one_plus_decay(argument))

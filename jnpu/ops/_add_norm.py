@@ -1,9 +1,9 @@
 """A residual addition and an RMS norm, as one kernel."""
 
 import dataclasses
+import functools
 import math
 
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -12,12 +12,13 @@ from .._chips.device import Device
 from .._dtypes import F32, Spec
 from .._errors import ArgumentError, DtypeError
 from .._numerics.elementwise import fused
-from .._numerics.rounding import widen_flushed
+from .._order.additions import loaded
 from .._order.hints import materialize
+from .._order.row_blocks import in_row_blocks
 from .._order.vector import sum_axis
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.promises import Claim
-from .._plan.serving import ROUNDED, UNROUNDED, add_norm_stage
+from .._plan.serving import ROUNDED, UNROUNDED_SQUARES, add_norm_stage
 from ._call import Key, call_op
 from ._elementwise import add_tangents, compute
 from ._kernels import offered_route, rows_beside, scale_by_count, stored_as
@@ -57,28 +58,29 @@ class AddRmsNorm(Op):
         return Axes.aligned([len(operand.shape) for operand in operands], [-1])
 
     def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
-        x1, x2, gamma = map(widen_flushed, operands)
+        return in_row_blocks(functools.partial(self._of_rows, plan), operands, plan.output)
+
+    def _of_rows(self, plan: Plan, x1: Array, x2: Array, gamma: Array) -> Array:
         (stage,) = plan.stages
-        dtype: np.dtype = operands[0].dtype
         rounds_twice = plan.device.soc.fused.add_norm_rounds_twice
 
         def rounded(x: Array) -> Array:
-            return widen_flushed(stored_as(plan, x, dtype))
+            return stored_as(plan, x, gamma.dtype)
 
         total = fused("add", x1, x2)
-        squared = rounded(total) if stage.variant == ROUNDED else total
-        squares = fused("mul", squared, squared)
+        total = materialize(rounded(total) if stage.variant == ROUNDED else total)
+        squares = fused("mul", total, total)
         if rounds_twice:  # That kernel also divides each square, and not their sum.
             squares = scale_by_count(squares, stage.terms)
-        mean_square = sum_axis(materialize(squares), -1, stage.form)[..., None]
+        mean_square = sum_axis(materialize(squares), -1, stage.form, load=loaded)[..., None]
         if not rounds_twice:
             mean_square = scale_by_count(mean_square, stage.terms)
         scale = materialize(inverse_root(plan.device, fused("add", mean_square, self.eps)))
         if self.gives_scale:
             return scale
 
-        unit = fused("mul", total if stage.variant == UNROUNDED else rounded(total), scale)
-        return stored_as(plan, fused("mul", rounded(unit) if rounds_twice else unit, gamma), dtype)
+        unit = fused("mul", rounded(total) if stage.variant == UNROUNDED_SQUARES else total, scale)
+        return rounded(fused("mul", rounded(unit) if rounds_twice else unit, gamma))
 
     def jvp(
         self, context: Context, result: Array, operands: Arrays, tangents: Tangents

@@ -6,14 +6,13 @@ side, and only their short merge runs in order.
 
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._dtypes import BOOL, F32, I32
+from .._dtypes import BOOL, F32, I32, Spec
 from .._numerics.elementwise import decay, fused
 from .._numerics.rounding import narrow, past_ties, to_float32
 from .._order.additions import add, load_term, loaded
@@ -22,6 +21,7 @@ from .._order.cube import contract
 from .._order.form import Cut, even_slices, refusal
 from .._order.hints import materialize
 from .._order.order import cdiv
+from .._order.row_blocks import fill_rows, own_rows
 from .._order.vector import merge, sum_axis
 from .._plan.attention import cuts_by_count, span_of_share
 from .._plan.cube import cube_format
@@ -139,20 +139,6 @@ def _merged(blocks: _Partial) -> _Partial:
     return _Partial(top[..., 0, :, :], weight, value)
 
 
-def _in_chunks(compute: Callable[[Array], Array], rows: int, chunk: int) -> Array:
-    """Joins `compute(first)`, which gives `chunk` rows. The last chunk is shifted back to fit."""
-    if chunk == rows:
-        return compute(jnp.zeros((), I32))
-    firsts = np.minimum(np.arange(0, rows, chunk, dtype=I32), rows - chunk)
-    results = jnp.moveaxis(lax.map(compute, firsts), 0, -3)
-    results = results.reshape(*results.shape[:-3], -1, results.shape[-1])
-    last_chunk = (len(firsts) - 1) * chunk
-    repeated = len(firsts) * chunk - rows
-    return jnp.concatenate(
-        [results[..., :last_chunk, :], results[..., last_chunk + repeated :, :]], -2
-    )
-
-
 class Options(NamedTuple):
     """Those of the op that its kernel reads.
 
@@ -200,15 +186,14 @@ def attend(
         v = jnp.where(present.mT, v, 0)
 
     def over_chunk(chunk: int, first: Array) -> Array:
-        own_rows = functools.partial(
-            lax.dynamic_slice_in_dim, start_index=first, slice_size=chunk, axis=-2
+        products = contract(
+            own_rows(q, first, chunk)[..., None, None, :, :], k, over_head, load, True
         )
-        products = contract(own_rows(q)[..., None, None, :, :], k, over_head, load, True)
         scores = fused("mul", products, options.scale)
         query_numbers = first + lax.iota(I32, chunk)[:, None]
         visible = options.visibility.within_window(query_numbers, key_numbers, counts)
         if mask is not None:
-            rows = mask if mask.shape[-2] == 1 else own_rows(mask)
+            rows = own_rows(mask, first, chunk)
             rows = slots.arrange(jnp.broadcast_to(rows, (*rows.shape[:-1], keys)).mT).mT
             if mask.dtype != BOOL:
                 scores = fused("add", scores, load_term(rows))
@@ -229,4 +214,5 @@ def attend(
 
     most = max(_FEWEST_QUERIES, _SCORES_AT_ONCE // (math.prod(batch) * keys))
     chunk = cdiv(queries, cdiv(queries, most))
-    return _in_chunks(functools.partial(over_chunk, chunk), queries, chunk)
+    result = Spec((*batch, *plan.output.shape[-2:]), plan.output.dtype)
+    return fill_rows(functools.partial(over_chunk, chunk), result, chunk)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from .._order.axes import pad_axis
 from .._order.cube import contract
 from .._order.hints import read_slice
 from .._order.integers import integer_product
-from .._order.order import cdiv, power_of_two_at_least
+from .._order.order import cdiv, round_up
 from .._plan.cube import cube_format
 from .._plan.matmul import uncut_stage
 from .._plan.plan import Plan, Signature, Stage
@@ -32,8 +33,10 @@ from ._op import Arrays, Context, Op, Specs, Tangents, broadcast
 from ._scaling import Factors, check_integer_factors, scale_integers
 from ._sum import unbroadcast
 
-_TILE_ROWS = (4, 256)
-_GRADIENT_TILE_ROWS = (16, 256)  # Whole steps.
+_TALLEST_TILE = 512
+# A group's last tile is the lowest that holds its rows. These are shares of the mean load.
+_TILE_HEIGHTS = (0.4, 0.7, 1.0, 1.4)
+_WORTH_SEVERAL_HEIGHTS = 2**30  # Products. Each height is compiled by itself.
 
 
 def _check_floats(a: Spec, b: Spec, device: Device) -> None:
@@ -53,11 +56,9 @@ class _Tiles(NamedTuple):
     ends: Array
 
     @classmethod
-    def of(cls, ends: Array, rows: int, heights: tuple[int, int]) -> "_Tiles":
-        half_the_usual_load = power_of_two_at_least(cdiv(rows, len(ends))) // 2
+    def of(cls, ends: Array, rows: int, height: int) -> "_Tiles":
         ends = lax.cummax(jnp.clip(ends, 0, rows).astype(I32))
-        starts = jnp.concatenate([jnp.zeros(1, I32), ends[:-1]])
-        return cls(int(np.clip(half_the_usual_load, *heights)), starts, ends)
+        return cls(height, jnp.concatenate([jnp.zeros(1, I32), ends[:-1]]), ends)
 
     def loop(self, visit: Callable[[Array, Array, Array], Array], initial: Array) -> Array:
         """Calls `visit(group, first row, so far)` for each tile, in order."""
@@ -70,6 +71,10 @@ class _Tiles(NamedTuple):
             return visit(group, self.starts[group] + earlier_tiles * self.height, so_far)
 
         return lax.fori_loop(np.int32(0), tile_ends[-1], one_tile, initial)
+
+
+def _height(rows: int, groups: int, share: float, multiple: int) -> int:
+    return round_up(math.ceil(min(max(rows, 1) / groups, _TALLEST_TILE) * share), multiple)
 
 
 def _item(stack: Array, number: Array) -> Array:
@@ -136,20 +141,30 @@ class GroupedMatmul(Op):
     def _one_launch(self, plan: Plan, x: Array, w: Array, ends: Array, *others: Array) -> Array:
         factors = Factors.of(self.factors, others)
         rows = len(x)
-        tiles = _Tiles.of(ends, rows, _TILE_ROWS)
+        shares = _TILE_HEIGHTS if rows * math.prod(w.shape[1:]) >= _WORTH_SEVERAL_HEIGHTS else (1,)
+        heights = sorted({_height(rows, len(w), share, 2) for share in shares})
+        tiles = _Tiles.of(ends, rows, heights[-1])
         padded = pad_axis(x, 0, rows + tiles.height)
 
-        def fill_tile(group: Array, first: Array, out: Array) -> Array:
-            # A group's last tile reaches into the next group, whose tiles then overwrite it.
-            own_rows = read_slice(padded, [first, 0], (tiles.height, x.shape[1]))
+        def product(height: int, group: Array, first: Array) -> Array:
+            own_rows = read_slice(padded, [first, 0], (height, x.shape[1]))
             if x.dtype == I8:
-                product = integer_product(own_rows, _item(w, group), self.transposed)
+                sums = integer_product(own_rows, _item(w, group), self.transposed)
             else:
                 load = cube_load(plan.device, cube_format("matmul", x.dtype, plan.device), x.dtype)
                 bias = load_term(_item(factors.bias, group))[None] if others else None
-                stage = plan.stages[0]
-                product = contract(own_rows, _item(w, group), stage, load, self.transposed, bias)
-            return lax.dynamic_update_slice(out, product, [first, np.int32(0)])
+                sums = contract(
+                    own_rows, _item(w, group), plan.stages[0], load, self.transposed, bias
+                )
+            return pad_axis(sums, 0, tiles.height)
+
+        def fill_tile(group: Array, first: Array, out: Array) -> Array:
+            # A group's last tile reaches into the next group, whose tiles then overwrite it.
+            too_low = jnp.sum(np.array(heights, I32) < tiles.ends[group] - first, dtype=I32)
+            sums = lax.switch(
+                too_low, [functools.partial(product, h) for h in heights], group, first
+            )
+            return lax.dynamic_update_slice(out, sums, [first, np.int32(0)])
 
         empty = jnp.zeros((len(padded), plan.output.shape[-1]), I32 if x.dtype == I8 else F32)
         sums = tiles.loop(fill_tile, empty)[:rows]
@@ -224,9 +239,9 @@ class GroupedGradient(Op):
         load = cube_load(plan.device, cube_format("matmul", dtype, plan.device), dtype)
 
         def one_launch(a: Array, b: Array, ends: Array) -> Array:
-            tiles = _Tiles.of(ends, len(a), _GRADIENT_TILE_ROWS)
-            height = tiles.height
             operand_format = cube_format("matmul", dtype, plan.device)
+            height = _height(len(a), len(ends), 0.5, operand_format.step)
+            tiles = _Tiles.of(ends, len(a), height)
             schedule = uncut_stage(operand_format, height)
             padded = [pad_axis(x, 0, len(x) + height) for x in (a, b)]
 

@@ -18,8 +18,10 @@ from .._chips.device import Device
 from .._dtypes import BOOL, F32, I32, Spec
 from .._errors import ArgumentError, whole_number
 from .._numerics.elementwise import fused
-from .._numerics.rounding import widen_flushed
+from .._numerics.rounding import flush, widen_flushed
+from .._order.hints import materialize
 from .._order.order import Order
+from .._order.row_blocks import in_row_blocks
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.promises import Claim
 from .._plan.routing import route_op
@@ -56,16 +58,20 @@ class Combine(Op):
         return Axes.aligned([len(x.shape) for x in operands], [-2], Action.SUM)
 
     def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
-        terms, *weights = map(widen_flushed, operands)
-        if weights:
-            # A weight of 0 skips its row, even a NaN. Adding -0 changes nothing.
-            is_first = lax.broadcasted_iota(I32, weights[0].shape, terms.ndim - 2) == 0
-            skipped = jnp.where(is_first, F32.type(0), F32.type(-0.0))
-            terms = jnp.where(weights[0] == 0, skipped, fused("mul", terms, weights[0]))
-        if not terms.shape[-2]:
+        if not operands[0].shape[-2]:
             return jnp.zeros((), self.dtype)
+        return in_row_blocks(functools.partial(self._of_tokens, plan), operands, plan.output, -3)
+
+    def _of_tokens(self, plan: Plan, rows: Array, weights: Array | None = None) -> Array:
+        terms = widen_flushed(rows)
+        if weights is not None:
+            # A weight of 0 skips its row, even a NaN. Adding -0 changes nothing.
+            is_first = lax.broadcasted_iota(I32, weights.shape, rows.ndim - 2) == 0
+            skipped = jnp.where(is_first, F32.type(0), F32.type(-0.0))
+            terms = jnp.where(widen_flushed(weights) == 0, skipped, fused("mul", rows, weights))
         # Unlike other sums, this chain starts at its first term, and so can end at -0.
-        total = functools.reduce(functools.partial(fused, "add"), jnp.unstack(terms, axis=-2))
+        choices = jnp.unstack(materialize(terms), axis=-2)
+        total = functools.reduce(lambda a, b: flush(a + b), choices)
         return finish(plan, jnp.expand_dims(total, -2))
 
     def jvp(self, context: Context, result: Array, operands: Arrays, tangents: Tangents) -> Array:
@@ -182,10 +188,9 @@ def _unpermute(context: Context, rows: Array, places: Array, weights: Array | No
     if weights is not None and weights.shape != places.shape:
         raise ArgumentError(f"weights must have the shape {places.shape}, not {weights.shape}.")
     require_modelled(rows.dtype)
-    chosen, is_present = (
-        _rows_at(x, places, lax.GatherScatterMode.FILL_OR_DROP)
-        for x in (rows, jnp.ones((len(rows), 1), BOOL))
-    )
+    fills = lax.GatherScatterMode.FILL_OR_DROP
+    chosen = _rows_at(rows, places, fills)
+    is_present = _rows_at(jnp.ones((len(rows), 1), BOOL), places, fills)
     if weights is None:
         weights = jnp.ones(places.shape, rows.dtype)
     require_modelled(weights.dtype)

@@ -9,6 +9,7 @@ from `vmap`: they are separate launches, which the planner does not see.
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -24,6 +25,7 @@ from .._axes import Axes
 from .._chips.device import Device
 from .._dtypes import BF16, I32, Spec, is_inexact
 from .._errors import ArgumentError, DtypeError, Error, MissingKeyError, UnmodelledOpError
+from .._order.platform import lowering_for
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.precision import LOWERED
 from .._plan.promises import Claim
@@ -272,7 +274,7 @@ def _transpose(cotangent: Any, *inputs: Any, **params: Any) -> list[Array | None
     ]
 
 
-def _lower(lowering: Any, *values: Any, **params: Any) -> Any:
+def _lower(for_cpu: bool, lowering: Any, *values: Any, **params: Any) -> Any:
     plan = Call.of(lowering.avals_in, params).plan()
     (result,) = lowering.avals_out
     if plan.races and not params["keyed"]:
@@ -287,6 +289,7 @@ def _lower(lowering: Any, *values: Any, **params: Any) -> Any:
         return jnp.broadcast_to(computed, result.shape)
 
     with (
+        lowering_for(for_cpu),
         jax.enable_x64(True),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
@@ -297,4 +300,5 @@ def _lower(lowering: Any, *values: Any, **params: Any) -> Any:
 batching.primitive_batchers[op_p] = _batch
 ad.primitive_jvps[op_p] = _jvp
 ad.primitive_transposes[op_p] = _transpose
-mlir.register_lowering(op_p, _lower)
+mlir.register_lowering(op_p, functools.partial(_lower, False))
+mlir.register_lowering(op_p, functools.partial(_lower, True), platform="cpu")

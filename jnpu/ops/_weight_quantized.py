@@ -16,7 +16,7 @@ from .._errors import ArgumentError, DtypeError, UnmodelledOpError, whole_number
 from .._numerics import formats
 from .._numerics.elementwise import fused
 from .._numerics.formats import Format
-from .._numerics.rounding import past_ties, to_float32, widen_flushed
+from .._numerics.rounding import bits, from_bits, narrow, past_ties, to_float32, widen_flushed
 from .._order.additions import load_term
 from .._order.cube import contract
 from .._order.hints import materialize
@@ -122,7 +122,7 @@ class WeightQuantizedMatmul(Op):
         if plan.stages[0].variant == EXPANSION:
             return finish(plan, past_ties(self._by_expansion(plan, widen_flushed(x), w, factors)))
         bias = None if factors.bias is None else load_term(factors.bias)
-        weights = materialize(self._dequantized(plan, w, factors))
+        weights = self._dequantized(plan, w, factors)
         rank = len(plan.output.shape)  # The planner saw one tall matrix.
         tall = x.reshape(*x.shape[:-rank], *(1,) * (rank - 2), -1, x.shape[-1])
         product = contract(tall, weights, plan.stages[0], widen_flushed, self.transposed, bias)
@@ -140,8 +140,13 @@ class WeightQuantizedMatmul(Op):
         if factors.offset is not None:
             values = fused("add", values, like_weights(factors.offset))
             if dtype == F16 or not plan.device.soc.quantized.bfloat16_weights_round_once:
-                values = to_float32(stored_as(plan, values, dtype))
-        return stored_as(plan, fused("mul", values, like_weights(factors.scale)), dtype)
+                values = stored_as(plan, values, dtype)
+        else:
+            values = narrow(values, dtype)  # Exactly.
+        scale = narrow(like_weights(factors.scale), dtype)
+        return from_bits(
+            materialize(bits(stored_as(plan, fused("mul", values, scale), dtype))), dtype
+        )
 
     def _by_expansion(self, plan: Plan, x: Array, w: Array, factors: Factors) -> Array:
         int8 = formats.named("int8")

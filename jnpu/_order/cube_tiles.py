@@ -1,0 +1,239 @@
+"""The cube on a CPU: cuts the output into blocks that stay in cache, and fills them in turn."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._dtypes import F16, F32, FLOAT8, I32, Spec
+from .._numerics.rounding import bits, from_bits
+from .additions import Load
+from .axes import pad_axis, split_axis
+from .cube_block import FEW_ROWS, STRIP, Block, Corner, Reading, block_product
+from .cube_row import step_sums
+from .cube_walk import WINDOW, Walk
+from .hints import Index, as_one_kernel, look_up, materialize
+from .order import cdiv, round_up
+from .schedule import Schedule
+
+# The largest blocks whose accumulators and operands stay in cache.
+_BLOCK_ROWS = 1024
+_BLOCK_OUTPUTS = 2**20
+_GATHERED_OUTPUTS = 2**20
+_FEW_ROWS_COLUMNS = 256
+# Below this many outputs in a pass, handing it to threads costs more than running it.
+_THREADED_OUTPUTS = 2**14
+_SHORT_PASS_OUTPUTS = 2**18
+# From this many elements of a plain B, one row's step sums are worth a pass of their own.
+_LARGE_B = 2**21
+_LONGEST_TRANSPOSED_READ = 256
+# Reading a tile's windows costs about as much as this many more rows and columns would.
+_READ_AS_ROWS, _READ_AS_COLUMNS = 8, 8
+
+
+class _Problem(NamedTuple):
+    """The static description of `a[*batch, M, K] @ b[*batch, K, N]`."""
+
+    batch: tuple[int, ...]
+    a_batch: tuple[int, ...]
+    b_batch: tuple[int, ...]
+    whole: Block
+    schedule: Schedule
+    reading: Reading
+
+
+def by_blocks(
+    a: Array, b: Array, bias: Array | None, schedule: Schedule, load: Load, transposed: bool
+) -> Array:
+    """`contract`, once the matrices that share `b` have become rows."""
+    batch = np.broadcast_shapes(*(x.shape[:-2] for x in (a, b, bias) if x is not None))
+    rows, columns = a.shape[-2], b.shape[-2 if transposed else -1]
+    walk = Walk.of_schedule(schedule)
+    if not schedule.uniform:  # Tiles reach the end of K in different passes.
+        walk = walk.in_whole_windows()
+    a = pad_axis(a, -1, walk.edges[-1])
+    b = pad_axis(b, -1 if transposed else -2, walk.edges[-1])
+    can_be_tiny = bias is not None or not {a.dtype, b.dtype} <= {F16, *FLOAT8}
+
+    has_long_steps = walk.step >= WINDOW and not walk.ragged
+    summed = rows == 1 and has_long_steps and (transposed or b.size >= _LARGE_B)
+    if summed:
+        b = step_sums(load(a), b, walk.step, load, transposed)
+    elif transposed and (rows > FEW_ROWS or walk.ragged):
+        b, transposed = b.mT, False
+    elif transposed:  # Each row of B is read in long runs.
+        walk = walk._replace(width=_longest_window(walk, schedule, _LONGEST_TRANSPOSED_READ))
+    if rows > FEW_ROWS and b.shape[:-2] == batch:
+        a = jnp.broadcast_to(a, batch + a.shape[-2:])  # Lets whole stacks go through at once.
+
+    whole = Block(math.prod(batch), rows, columns)
+    reading = Reading(walk, load, transposed, summed, can_be_tiny)
+    problem = _Problem(batch, a.shape[:-2], b.shape[:-2], whole, schedule, reading)
+    operands = [a.reshape(-1, *a.shape[-2:]), b.reshape(-1, *b.shape[-2:])]
+    if bias is not None:
+        operands.append(
+            jnp.broadcast_to(bias, batch + bias.shape[-2:]).reshape(-1, *bias.shape[-2:])
+        )
+    return _fill(operands, problem).reshape(*batch, rows, columns)
+
+
+def _even(size: int, most: int) -> int:
+    """The length of the fewest equal pieces of at most `most` that cover `size`."""
+    return cdiv(size, cdiv(size, max(most, 1)))
+
+
+def _is_threaded(problem: _Problem) -> bool:
+    matrices, rows, columns = problem.whole
+    if problem.reading.summed or (rows <= FEW_ROWS and problem.reading.walk.ragged):
+        return False
+    return rows * columns * (matrices if rows > FEW_ROWS else 1) >= _THREADED_OUTPUTS
+
+
+def _free_block(problem: _Problem) -> Block:
+    """The fastest block, for outputs that all take one order."""
+    whole = problem.whole
+    rows = _even(whole.rows, _BLOCK_ROWS)
+    widest = _BLOCK_OUTPUTS // rows if rows > FEW_ROWS else _FEW_ROWS_COLUMNS
+    columns = min(whole.columns, round_up(_even(whole.columns, widest), STRIP))
+    nothing_broadcasts = problem.a_batch == problem.b_batch == problem.batch
+    if nothing_broadcasts and rows > FEW_ROWS:
+        return Block(_even(whole.matrices, _BLOCK_OUTPUTS // (rows * columns)), rows, columns)
+    return Block(1, rows, columns)
+
+
+def _part_of_a_tile(problem: _Problem) -> Block:
+    """The block that lies within one tile, and wastes least at the output's edges."""
+    _, rows, columns = problem.whole
+    height, width = problem.schedule.tile
+
+    def parts(tile: int, size: int) -> list[int]:
+        return (
+            [size]
+            if size <= tile
+            else [tile // n for n in (1, 2, 4) if tile % (n * STRIP) == 0] or [tile]
+        )
+
+    def cost(block: tuple[int, int]) -> int:
+        count = cdiv(rows, block[0]) * cdiv(columns, block[1])
+        return count * (block[0] + _READ_AS_ROWS) * (block[1] + _READ_AS_COLUMNS)
+
+    heights = [_even(rows, _BLOCK_ROWS)] if problem.schedule.rows_are_alike else parts(height, rows)
+    return Block(1, *min(itertools.product(heights, parts(width, columns)), key=cost))
+
+
+def _divmod(number: Index, by: int) -> tuple[Index, Index]:
+    """What is known while tracing stays a Python integer, and costs no compile time."""
+    if by == 1:
+        return number, 0
+    if isinstance(number, int):
+        return divmod(number, by)
+    return lax.div(number, np.int32(by)), lax.rem(number, np.int32(by))
+
+
+def _own_matrix(matrix: Index, own: tuple[int, ...], batch: tuple[int, ...]) -> Index:
+    """The flat number of an operand's matrix, given the output's. Its axes `own` may broadcast."""
+    if own == batch:
+        return matrix
+    number: Index = 0
+    stride = 1
+    for size, full_size in zip(own[::-1], batch[::-1]):
+        matrix, position = _divmod(matrix, full_size)
+        if size == full_size:
+            number = number + position * stride
+        stride *= size
+    return number
+
+
+def _begin(number: Index, length: int, size: int) -> Index:
+    """Where piece `number` of an axis begins. A short last piece is shifted back to fit."""
+    if length == size:
+        return 0
+    if size % length == 0:
+        return number * length
+    return jnp.minimum(number * length, size - length)
+
+
+def _corner(number: Index, block: Block, problem: _Problem) -> Corner:
+    """Blocks are numbered row-major over [matrices, rows, columns]."""
+    whole, schedule = problem.whole, problem.schedule
+    band, across = _divmod(number, cdiv(whole.columns, block.columns))
+    stack, down = _divmod(band, cdiv(whole.rows, block.rows))
+    matrix = _begin(stack, block.matrices, whole.matrices)
+    first_windows = [order.start // problem.reading.walk.width for order in schedule.orders]
+    first_window = None
+    if any(first_windows):
+        row = 0 if schedule.rows_are_alike else down * block.rows
+        choice = schedule.choice(_divmod(matrix, schedule.grid[0])[1], row, across * block.columns)
+        first_window = look_up(first_windows, choice)
+    return Corner(
+        matrix,
+        row=_begin(down, block.rows, whole.rows),
+        column=_begin(across, block.columns, whole.columns),
+        a_matrix=_own_matrix(matrix, problem.a_batch, problem.batch),
+        b_matrix=_own_matrix(matrix, problem.b_batch, problem.batch),
+        first_window=first_window,
+    )
+
+
+def _longest_window(walk: Walk, schedule: Schedule, most: int) -> int:
+    return math.gcd(most, *walk.edges, *(order.start for order in schedule.orders))
+
+
+def _with_double_windows(walk: Walk, schedule: Schedule) -> Walk:
+    """Two steps in a pass halve the cost of waking threads. More would run out of registers."""
+    if walk.step != WINDOW:
+        return walk
+    return walk._replace(width=max(walk.width, _longest_window(walk, schedule, 2 * WINDOW)))
+
+
+def _fill(operands: Sequence[Array], problem: _Problem) -> Array:
+    """Blocks with orders of their own are too small to be worth threads, so several go together."""
+    threaded = _is_threaded(problem)
+    has_few_rows = problem.whole.rows <= FEW_ROWS
+    block = _free_block(problem) if problem.schedule.uniform else _part_of_a_tile(problem)
+    blocks = math.prod(map(cdiv, problem.whole, block))
+    together = 1
+    if threaded and (has_few_rows or not problem.schedule.uniform):
+        together = _even(blocks, _GATHERED_OUTPUTS // (max(block.rows, FEW_ROWS) * block.columns))
+    reading = problem.reading._replace(
+        threaded=threaded, a_by_windows=together > 1 and not has_few_rows
+    )
+    if threaded and together * math.prod(block) <= _SHORT_PASS_OUTPUTS:
+        reading = reading._replace(walk=_with_double_windows(reading.walk, problem.schedule))
+        problem = problem._replace(reading=reading)
+    if reading.a_by_windows:
+        a, *others = operands
+        width = reading.walk.width
+        by_windows = split_axis(materialize(bits(a)), 2, width).swapaxes(1, 2)
+        operands = [from_bits(by_windows, a.dtype).reshape(-1, a.shape[1], width), *others]
+
+    def all_blocks(*arrays: Array) -> Array:
+        if block == problem.whole:
+            return block_product(arrays, _corner(0, block, problem), block, reading)
+
+        def store(number: Array, values: Array, out: Array) -> Array:
+            place = [jnp.asarray(i, I32) for i in _corner(number, block, problem)[:3]]
+            return lax.dynamic_update_slice(out, values, place, allow_negative_indices=False)
+
+        def fill_some(done: Array, out: Array) -> Array:
+            # Last block first: it is shifted back to fit, and its neighbours overwrite the overlap.
+            last = blocks - 1 - done.astype(I32) * together
+            if together == 1:
+                return store(
+                    last, block_product(arrays, _corner(last, block, problem), block, reading), out
+                )
+            numbers = lax.max(last - lax.iota(I32, together), np.int32(0))
+            corners = _corner(numbers, block, problem)
+            values = block_product(arrays, corners, block._replace(matrices=together), reading)
+            numbered = numbers, materialize(values)[:, None]
+            return lax.scan(lambda out, each: (store(*each, out), None), out, numbered)[0]
+
+        return lax.fori_loop(0, cdiv(blocks, together), fill_some, jnp.zeros(problem.whole, F32))
+
+    if threaded:
+        return all_blocks(*operands)
+    return as_one_kernel(all_blocks, Spec(tuple(problem.whole), F32), *operands)
