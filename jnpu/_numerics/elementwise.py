@@ -85,8 +85,8 @@ def _hosts_agree_in_float32(name: str, operands: Sequence[Array], mode: Mode) ->
     all_float16 = all(x.dtype == F16 for x in operands)
     if name in ("add", "sub"):
         return all_float16 or mode.flush
-    all_16_bit = all(x.dtype.itemsize == 2 for x in operands)
-    return name == "mul" and (all_float16 or (all_16_bit and mode.flush))
+    all_short = all(x.dtype.itemsize <= 2 for x in operands)
+    return name == "mul" and (all_float16 or (all_short and mode.flush))
 
 
 def apply(name: str, *operands: Array, dtype: np.dtype, mode: Mode) -> Array:
@@ -113,12 +113,12 @@ def apply(name: str, *operands: Array, dtype: np.dtype, mode: Mode) -> Array:
 def fused(name: str, *operands: Array | np.float32 | float) -> Array:
     """One float32 operation inside a fused kernel, where subnormals are flushed on every chip.
 
-    Two 16-bit operands are best passed as they are, since their product needs no float64.
+    Operands of 16 bits or fewer are best passed as they are, since their product needs no float64.
     """
-    floats = [
-        x if isinstance(x, Array) and x.dtype in FLOATS else jnp.asarray(x, F32) for x in operands
+    arrays = [
+        x if isinstance(x, Array) and x.dtype != F64 else jnp.asarray(x, F32) for x in operands
     ]
-    return apply(name, *floats, dtype=F32, mode=Mode(flush=True))
+    return apply(name, *arrays, dtype=F32, mode=Mode(flush=True))
 
 
 def decay(x: Array, top: Array) -> Array:

@@ -153,7 +153,7 @@ def _to_half(pattern: Array) -> Array:
 def widen_flushed(x: Array) -> Array:
     """A reduction's operand: float32, with subnormals counted as zero."""
     single = to_float32(x)
-    if x.dtype in (F16, *FLOAT8):
+    if x.dtype in (F16, *FLOAT8) or not is_float(x.dtype):
         return single  # Every nonzero one is a normal float32.
     return flush(single)
 

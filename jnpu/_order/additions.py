@@ -42,8 +42,9 @@ def by_pairs(items: Sequence[Item], combine: Callable[[Item, Item], Item]) -> It
     return items[0]
 
 
-CHAIN = 4
-"""How many consecutive terms of a step are added left to right, before those sums go by pairs."""
+def chain_length(step: int) -> int:
+    """How many consecutive terms of a step are added left to right, before those sums go by pairs."""
+    return max(4, step // 4)
 
 
 def chained(terms: Sequence[Array]) -> Array:
@@ -51,8 +52,9 @@ def chained(terms: Sequence[Array]) -> Array:
 
 
 def step_sum(terms: Sequence[Array]) -> Array:
-    """The fixed float64 order of a step: chains of four consecutive terms, and those by pairs."""
-    return by_pairs([chained(terms[i : i + CHAIN]) for i in range(0, len(terms), CHAIN)], lax.add)
+    """The fixed float64 order of a step: up to four chains, and those by pairs."""
+    length = chain_length(len(terms))
+    return by_pairs([chained(terms[i : i + length]) for i in range(0, len(terms), length)], lax.add)
 
 
 def wide_step(accumulator: Array, terms: Sequence[Array], can_be_tiny: bool = True) -> Array:

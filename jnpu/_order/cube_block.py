@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._dtypes import F16, F32, F64, FLOAT8, I32
+from .._dtypes import F32, F64, I32
 from .._numerics.rounding import choose
 from .additions import Load, add, wide_step
 from .axes import pad_axis, split_axis
-from .cube_walk import WINDOW, Walk
+from .cube_walk import Walk
 from .hints import Index, look_up, materialize, read_slice
-from .order import cdiv
+from .order import cdiv, round_up
 
 STRIP = 8
 """Columns whose 16 terms stay in vector registers while the rows go by."""
@@ -54,6 +54,7 @@ class Reading(NamedTuple):
     """How a block gets at its terms.
 
     Attributes:
+        transposed: whether B is `[matrices, N, K]`. A is then `[matrices, K, M]`, in whole strips.
         summed: whether B holds the sum of each step, and A is not needed.
         can_be_tiny: whether a sum can be subnormal.
         threaded: whether its passes are shared among threads.
@@ -166,12 +167,6 @@ def _own_bias(bias: Array, corner: Corner, block: Block) -> Array:
     return _read(bias, corner[:3], block)
 
 
-def _by_windows(x: Array, axis: int, width: int) -> Array:
-    """Stores `x` with that axis cut. Flattening it keeps XLA from storing another layout first."""
-    cut = split_axis(x, axis, width)
-    return materialize(cut.ravel()).reshape(cut.shape)
-
-
 def _from_step_sums(sums: Array, corner: Corner, block: Block, reading: Reading) -> Advance:
     def advance(total: Array, k: Array, end: Index) -> Array:
         step = lax.div(k, np.int32(reading.walk.step))
@@ -198,45 +193,20 @@ def _from_operands(
             window = lax.div(corner.a_matrix * walk.edges[-1] + k, np.int32(walk.width))
             return load(read_slice(a, (window, corner.row, 0), a_sizes))
 
-    def add_steps(total: Array, lefts: Array, rights: list[Array]) -> Array:
-        # A product of two float32 values is exact in float64, so fusing it changes nothing.
-        terms = list(map(lax.mul, _spread_terms(lefts, shape, (0, 2, None)), rights))
-        for j in range(0, len(terms), walk.step):
-            total = wide_step(total, terms[j : j + walk.step], reading.can_be_tiny)
-        return total
-
-    if reading.transposed:
-        sizes = (block.matrices, block.columns, walk.width)
-        read_runs = _window_reader(b, 2, (corner.b_matrix, corner.column, 0), sizes, load, False)
-        width = min(walk.width, max(WINDOW * (2 if reading.threaded else 1), walk.step))
-
-        def advance_by_runs(total: Array, k: Array, end: Index) -> Array:
-            lefts = _by_windows(read_a(k, end).astype(F64), 2, width)
-            runs = split_axis(materialize(read_runs(k, end)), 1, strip)
-            strips = _by_windows(runs.mT, 2, width)
-
-            def add_window(number: Array, total: Array) -> Array:
-                left, right = (
-                    lax.dynamic_index_in_dim(x, number, 2, False, allow_negative_indices=False)
-                    for x in (lefts, strips)
-                )
-                return add_steps(total, left, _spread_terms(right, shape, (0, 1, None, 3)))
-
-            return _repeat(0, walk.width // width, add_window, total)
-
-        return advance_by_runs
-
     b_sizes = (block.matrices, walk.width, block.columns)
     read_b = _window_reader(b, 1, (corner.b_matrix, 0, corner.column), b_sizes, load, walk.ragged)
 
     def advance(total: Array, k: Array, end: Index) -> Array:
         lefts = materialize(read_a(k, end).astype(F64))
         window = read_b(k, end)
-        if reading.threaded or block.rows > FEW_ROWS or b.dtype in (F16, *FLOAT8):
+        if reading.threaded or block.rows > FEW_ROWS:
             window = materialize(window)
-        return add_steps(
-            total, lefts, _spread_terms(split_axis(window, 2, strip), shape, (0, None, 1, 3))
-        )
+        rights = _spread_terms(split_axis(window, 2, strip), shape, (0, None, 1, 3))
+        # A product of two float32 values is exact in float64, so fusing it changes nothing.
+        terms = list(map(lax.mul, _spread_terms(lefts, shape, (0, 2, None)), rights))
+        for j in range(0, walk.width, walk.step):
+            total = wide_step(total, terms[j : j + walk.step], reading.can_be_tiny)
+        return total
 
     return advance
 
@@ -251,6 +221,26 @@ def block_product(
         advance = _from_step_sums(b, corner, block, reading)
         return _follow(reading.walk, advance, corner.first_window, initial, block)
 
+    if reading.transposed:
+        # B's rows lie along K, as A's do. So they change places, and A's few rows fill the vectors.
+        turned = Corner(
+            corner.matrix,
+            corner.column,
+            corner.row,
+            corner.b_matrix,
+            corner.a_matrix,
+            corner.first_window,
+        )
+        sizes = Block(block.matrices, block.columns, round_up(block.rows, STRIP))
+        if initial is not None:
+            initial = pad_axis(jnp.broadcast_to(initial, block), 1, sizes.columns).mT
+        return _in_strips(b, a, initial, turned, sizes, reading).mT[:, : block.rows]
+    return _in_strips(a, b, initial, corner, block, reading)
+
+
+def _in_strips(
+    a: Array, b: Array, initial: Array | None, corner: Corner, block: Block, reading: Reading
+) -> Array:
     strip = min(STRIP, block.columns)
     shape = (block.matrices, cdiv(block.columns, strip), block.rows, strip)
     if initial is not None:

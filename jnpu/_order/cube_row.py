@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._dtypes import F64, I32
-from .additions import CHAIN, Load, by_pairs, chained, step_sum
+from .additions import Load, by_pairs, chain_length, chained, step_sum
 from .axes import split_axis
 from .hints import materialize, read_slice
 from .order import cdiv
@@ -23,10 +23,11 @@ def _along_rows(a: Array, b: Array, step: int) -> Array:
 
 def _along_columns(a: Array, b: Array, step: int) -> Array:
     """`a[..., 1, K]` and `b[..., N, K]` give `[..., N, steps]`. Short strides vectorise best."""
-    lefts = lax.unstack(materialize(split_axis(a, -1, CHAIN).mT), a.ndim - 1)
-    rights = lax.unstack(split_axis(b, -1, CHAIN), b.ndim)
+    length = chain_length(step)
+    lefts = lax.unstack(materialize(split_axis(a, -1, length).mT), a.ndim - 1)
+    rights = lax.unstack(split_axis(b, -1, length), b.ndim)
     chains = chained([right.astype(F64) * left for left, right in zip(lefts, rights)])
-    by_step = split_axis(materialize(chains), -1, step // CHAIN)
+    by_step = split_axis(materialize(chains), -1, step // length)
     return by_pairs(lax.unstack(by_step, b.ndim), lax.add)
 
 

@@ -30,7 +30,6 @@ _THREADED_OUTPUTS = 2**14
 _SHORT_PASS_OUTPUTS = 2**18
 # From this many elements of a plain B, one row's step sums are worth a pass of their own.
 _LARGE_B = 2**21
-_LONGEST_TRANSPOSED_READ = 256
 # Reading a tile's windows costs about as much as this many more rows and columns would.
 _READ_AS_ROWS, _READ_AS_COLUMNS = 8, 8
 
@@ -63,10 +62,10 @@ def by_blocks(
     summed = rows == 1 and has_long_steps and (transposed or b.size >= _LARGE_B)
     if summed:
         b = step_sums(load(a), b, walk.step, load, transposed)
-    elif transposed and (rows > FEW_ROWS or walk.ragged):
+    elif transposed and rows > FEW_ROWS:
         b, transposed = b.mT, False
-    elif transposed:  # Each row of B is read in long runs.
-        walk = walk._replace(width=_longest_window(walk, schedule, _LONGEST_TRANSPOSED_READ))
+    elif transposed:
+        a = pad_axis(a, -2, round_up(rows, STRIP)).mT
     if rows > FEW_ROWS and b.shape[:-2] == batch:
         a = jnp.broadcast_to(a, batch + a.shape[-2:])  # Lets whole stacks go through at once.
 
@@ -90,7 +89,9 @@ def _is_threaded(problem: _Problem) -> bool:
     matrices, rows, columns = problem.whole
     if problem.reading.summed or (rows <= FEW_ROWS and problem.reading.walk.ragged):
         return False
-    return rows * columns * (matrices if rows > FEW_ROWS else 1) >= _THREADED_OUTPUTS
+    if rows > FEW_ROWS:
+        return matrices * rows * columns >= _THREADED_OUTPUTS
+    return matrices * max(rows, STRIP) * columns >= _THREADED_OUTPUTS
 
 
 def _free_block(problem: _Problem) -> Block:
@@ -179,15 +180,14 @@ def _corner(number: Index, block: Block, problem: _Problem) -> Corner:
     )
 
 
-def _longest_window(walk: Walk, schedule: Schedule, most: int) -> int:
-    return math.gcd(most, *walk.edges, *(order.start for order in schedule.orders))
-
-
 def _with_double_windows(walk: Walk, schedule: Schedule) -> Walk:
     """Two steps in a pass halve the cost of waking threads. More would run out of registers."""
     if walk.step != WINDOW:
         return walk
-    return walk._replace(width=max(walk.width, _longest_window(walk, schedule, 2 * WINDOW)))
+    bounds = [*walk.edges, *(order.start for order in schedule.orders)]
+    return (
+        walk if any(bound % (2 * WINDOW) for bound in bounds) else walk._replace(width=2 * WINDOW)
+    )
 
 
 def _fill(operands: Sequence[Array], problem: _Problem) -> Array:

@@ -18,6 +18,7 @@ from .._errors import ArgumentError, DtypeError
 from .._numerics.elementwise import decay, fused
 from .._numerics.tables import tabulated
 from .._order.hints import materialize
+from .._order.row_blocks import in_row_blocks
 from .._plan.plan import Plan, Signature
 from .._plan.routing import Route, route_op
 from ._call import call_op, checked_axis, with_rank
@@ -89,7 +90,13 @@ class SwiGlu(Pointwise):
     def formula(self, plan: Plan, *operands: Array) -> Array:
         gate, value = operands
         by_sigmoid = gate.dtype == F32 and plan.device.soc.fused.swiglu_float32_by_sigmoid
-        return fused("mul", tabulated(_silu, gate, by_sigmoid), value)
+        # A table is read one element at a time, which must not hold up the product.
+        return fused("mul", materialize(tabulated(_silu, gate, by_sigmoid)), value)
+
+    def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
+        return in_row_blocks(
+            lambda *rows: finish(plan, self.formula(plan, *rows)), operands, plan.output
+        )
 
     def slope(self, do: Arithmetic, position: int, *operands: Array) -> Array:
         gate, value = operands

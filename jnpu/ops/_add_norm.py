@@ -18,9 +18,11 @@ from .._order.row_blocks import in_row_blocks
 from .._order.vector import sum_axis
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.promises import Claim
+from .._plan.routing import Route
 from .._plan.serving import ROUNDED, UNROUNDED_SQUARES, add_norm_stage
+from ._activations import Arithmetic, Pointwise
 from ._call import Key, call_op
-from ._elementwise import add_tangents, compute
+from ._elementwise import add_tangents
 from ._kernels import offered_route, rows_beside, scale_by_count, stored_as
 from ._norm import Norm, checked_eps, inverse_root
 from ._op import Arrays, Context, Op, Specs, Tangents, broadcast
@@ -90,9 +92,25 @@ class AddRmsNorm(Op):
             return None
         x1, x2, gamma = operands
         dx1, dx2, dgamma = tangents
-        total = compute(context, "add", x1, x2)
+        total = Residual()(context, x1, x2)
         moved = None if dx1 is None and dx2 is None else add_tangents(context, total, dx1, dx2)
         return Norm("rms_norm", self.eps).jvp(context, result, [total, gamma], [moved, dgamma])
+
+
+@dataclasses.dataclass(frozen=True)
+class Residual(Pointwise):
+    """The sum that the same kernel stores."""
+
+    name = "add_rms_norm"
+
+    def route(self, device: Device, x: Spec) -> Route:
+        return offered_route(self.name, self.name, x.dtype, device)
+
+    def formula(self, plan: Plan, *operands: Array) -> Array:
+        return fused("add", *operands)
+
+    def slope(self, do: Arithmetic, position: int, *operands: Array) -> Array:
+        return lax.full((1,) * operands[0].ndim, 1, F32)
 
 
 def add_and_normalise(
@@ -104,7 +122,7 @@ def add_and_normalise(
     width = x1.shape[-1]
     rows = [lax.reshape(x, (math.prod(x.shape[:-1]), width)) for x in (x1, x2, gamma)]
     op = AddRmsNorm(checked_eps(eps))
-    results = [lax.reshape(op(context, *rows), x1.shape), compute(context, "add", x1, x2)]
+    results = [lax.reshape(op(context, *rows), x1.shape), Residual()(context, x1, x2)]
     if with_scale:
         scale = dataclasses.replace(op, gives_scale=True)(context, *rows)
         results.append(lax.reshape(scale, (*x1.shape[:-1], 1)))

@@ -15,6 +15,7 @@ from .._axes import Action, Axes
 from .._chips.device import Device
 from .._dtypes import BF16, F32, FLOAT8, I8, I32, Spec, as_dtype
 from .._errors import ArgumentError, DtypeError, UnmodelledOpError
+from .._numerics.rounding import bits, from_bits
 from .._order.additions import load_term
 from .._order.axes import pad_axis
 from .._order.cube import contract
@@ -35,7 +36,7 @@ from ._sum import unbroadcast
 
 _TALLEST_TILE = 512
 # A group's last tile is the lowest that holds its rows. These are shares of the mean load.
-_TILE_HEIGHTS = (0.4, 0.7, 1.0, 1.4)
+_TILE_HEIGHTS = (0.3, 0.55, 0.8, 1.05, 1.3)
 _WORTH_SEVERAL_HEIGHTS = 2**30  # Products. Each height is compiled by itself.
 
 
@@ -144,7 +145,7 @@ class GroupedMatmul(Op):
         shares = _TILE_HEIGHTS if rows * math.prod(w.shape[1:]) >= _WORTH_SEVERAL_HEIGHTS else (1,)
         heights = sorted({_height(rows, len(w), share, 2) for share in shares})
         tiles = _Tiles.of(ends, rows, heights[-1])
-        padded = pad_axis(x, 0, rows + tiles.height)
+        padded = from_bits(pad_axis(bits(x), 0, rows + tiles.height), x.dtype)
 
         def product(height: int, group: Array, first: Array) -> Array:
             own_rows = read_slice(padded, [first, 0], (height, x.shape[1]))

@@ -10,12 +10,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from .._axes import Action, Axes
 from .._chips.device import Device
-from .._dtypes import F32, FLOAT8, FLOATS, I8, Spec, as_dtype
+from .._dtypes import F32, FLOAT8, FLOATS, I8, U8, Spec, as_dtype
 from .._errors import ArgumentError, DtypeError, whole_number
 from .._numerics import formats
 from .._numerics.elementwise import fused
 from .._numerics.formats import Format, Rounding
-from .._numerics.rounding import to_float32, widen_flushed
+from .._numerics.rounding import to_float64, true_divide, widen_flushed
 from .._order.axes import split_axis
 from .._order.hints import materialize
 from .._order.order import cdiv
@@ -84,8 +84,12 @@ class Quantize(Op):
         return Axes.aligned([len(x.shape) for x in operands])
 
     def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
-        x, scale, *zero_point = map(to_float32, operands)
-        scaled = fused("mul" if self.multiply else "div", x, scale)
+        x, scale, *zero_point = operands
+        if self.multiply or not self.target.is_integer or self.rounding == "floor":
+            scaled = fused("mul" if self.multiply else "div", x, scale)
+        else:  # A tiny quotient becomes 0, whether or not it is flushed.
+            wide = jnp.broadcast_arrays(to_float64(x, True), to_float64(scale, True))
+            scaled = true_divide(*wide).astype(F32)
         if zero_point:
             scaled = fused("add", scaled, zero_point[0])
         return formats.encode(scaled, self.target, self.rounding, self.saturate)
@@ -151,8 +155,9 @@ class Dequantize(Op):
         return Axes.aligned([len(x.shape) for x in operands])
 
     def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
-        values = formats.decode(operands[0], self.source)
-        scale, *offset = map(to_float32, operands[1:])
+        values, scale, *offset = operands
+        if values.dtype == U8:
+            values = formats.decode(values, self.source)
         if offset:
             values = fused("add", values, offset[0])
         return finish(plan, fused("mul", values, scale))
