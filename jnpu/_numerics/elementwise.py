@@ -98,27 +98,29 @@ def apply(name: str, *operands: Array, dtype: np.dtype, mode: Mode) -> Array:
         a, b = _broadcast(operands)
         return _complex(name, a, b, mode)
 
+    return narrow(_in_float32(name, operands, mode), dtype, mode.saturate)
+
+
+def _in_float32(name: str, operands: Sequence[Array], mode: Mode) -> Array:
     if _hosts_agree_in_float32(name, operands, mode):
-        widened = _broadcast([widen_flushed(x) for x in operands])
-        single = flush(ARITHMETIC[name](*widened))
-    elif name in _FLAT_AT_ZERO:
-        operand = to_float32(operands[0]).astype(F64)
-        single = round_float64(FUNCTIONS[name](operand), mode.flush)
+        return flush(ARITHMETIC[name](*_broadcast([widen_flushed(x) for x in operands])))
+    if name in _FLAT_AT_ZERO:
+        widened = [to_float32(operands[0]).astype(F64)]
     else:
         widened = _broadcast([to_float64(x, mode.flush) for x in operands])
-        single = round_float64(FUNCTIONS[name](*widened), mode.flush)
-    return narrow(single, dtype, mode.saturate)
+    return round_float64(FUNCTIONS[name](*widened), mode.flush)
 
 
 def fused(name: str, *operands: Array | np.float32 | float) -> Array:
     """One float32 operation inside a fused kernel, where subnormals are flushed on every chip.
 
     Operands of 16 bits or fewer are best passed as they are, since their product needs no float64.
+    A NaN is not made canonical, so a kernel's result must still be narrowed.
     """
     arrays = [
         x if isinstance(x, Array) and x.dtype != F64 else jnp.asarray(x, F32) for x in operands
     ]
-    return apply(name, *arrays, dtype=F32, mode=Mode(flush=True))
+    return _in_float32(name, arrays, Mode(flush=True))
 
 
 def decay(x: Array, top: Array) -> Array:

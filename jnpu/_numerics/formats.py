@@ -96,10 +96,15 @@ def _whole(x: Array, rounding: Rounding) -> Array:
 
 
 def _to_integers(x: Array, target: Format, rounding: Rounding) -> Array:
-    whole = _whole(choose(x != x, 0, x), rounding)
-    return lax.clamp(F32.type(target.lowest), whole, F32.type(target.largest)).astype(
-        target.storage
-    )
+    lowest, largest = F32.type(target.lowest), F32.type(target.largest)
+    # Plain selects cost less than XLA's own clamp and cast, which both mind NaN.
+    bounded = choose(x < lowest, lowest, choose(x > largest, largest, choose(x != x, 0, x)))
+    if target.storage == I32:
+        return _whole(bounded, rounding).astype(I32)
+    if rounding != "even":
+        bounded = _whole(bounded, rounding)
+    # Adding this rounds to even, and leaves the integer in the low bits.
+    return from_bits(bits(bounded + F32.type(1.5 * 2**23)).astype(U8), target.storage)
 
 
 def _to_regular_float(x: Array, target: Format, rounding: Rounding, saturate: bool) -> Array:

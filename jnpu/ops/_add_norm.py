@@ -23,7 +23,7 @@ from .._plan.serving import ROUNDED, UNROUNDED_SQUARES, add_norm_stage
 from ._activations import Arithmetic, Pointwise
 from ._call import Key, call_op
 from ._elementwise import add_tangents
-from ._kernels import offered_route, rows_beside, scale_by_count, stored_as
+from ._kernels import finish, offered_route, rows_beside, scale_by_count, stored_as
 from ._norm import Norm, checked_eps, inverse_root
 from ._op import Arrays, Context, Op, Specs, Tangents, broadcast
 
@@ -79,7 +79,7 @@ class AddRmsNorm(Op):
             mean_square = scale_by_count(mean_square, stage.terms)
         scale = materialize(inverse_root(plan.device, fused("add", mean_square, self.eps)))
         if self.gives_scale:
-            return scale
+            return finish(plan, scale)
 
         unit = fused("mul", rounded(total) if stage.variant == UNROUNDED_SQUARES else total, scale)
         return rounded(fused("mul", rounded(unit) if rounds_twice else unit, gamma))

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from .._dtypes import BOOL, F32, I32, Spec
 from .._numerics.elementwise import decay, fused
-from .._numerics.rounding import narrow, past_ties, to_float32
+from .._numerics.rounding import narrow, past_ties, pin, to_float32
 from .._order.additions import add, load_term, loaded
 from .._order.axes import pad_axis, split_axis
 from .._order.cube import contract
@@ -209,7 +209,7 @@ def attend(
         result = jnp.where(total.weight == 0, 0, mean)
         if not options.with_statistics:
             return finish(plan, result)
-        statistics = [jnp.broadcast_to(each, (*result.shape[:-1], 1)) for each in total[:2]]
+        statistics = [jnp.broadcast_to(pin(each), (*result.shape[:-1], 1)) for each in total[:2]]
         return jnp.concatenate([to_float32(narrow(result, q.dtype)), *statistics], -1)
 
     most = max(_FEWEST_QUERIES, _SCORES_AT_ONCE // (math.prod(batch) * keys))

@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,11 +16,9 @@ from .._dtypes import BF16, F32, FLOAT8, I8, I32, Spec, as_dtype
 from .._errors import ArgumentError, DtypeError, UnmodelledOpError
 from .._numerics.rounding import bits, from_bits
 from .._order.additions import load_term
-from .._order.axes import pad_axis
 from .._order.cube import contract
 from .._order.hints import read_slice
 from .._order.integers import integer_product
-from .._order.order import cdiv, round_up
 from .._plan.cube import cube_format
 from .._plan.matmul import uncut_stage
 from .._plan.plan import Plan, Signature, Stage
@@ -29,15 +26,11 @@ from .._plan.promises import Claim
 from .._plan.routing import route_op
 from ._call import call_op
 from ._elementwise import add_tangents, cast
+from ._group_tiles import Tiles, fill_by_tiles, in_order, tile_height
 from ._kernels import cube_load, each_launch, finish, require_modelled
 from ._op import Arrays, Context, Op, Specs, Tangents, broadcast
 from ._scaling import Factors, check_integer_factors, scale_integers
 from ._sum import unbroadcast
-
-_TALLEST_TILE = 512
-# A group's last tile is the lowest that holds its rows. These are shares of the mean load.
-_TILE_HEIGHTS = (0.3, 0.55, 0.8, 1.05, 1.3)
-_WORTH_SEVERAL_HEIGHTS = 2**30  # Products. Each height is compiled by itself.
 
 
 def _check_floats(a: Spec, b: Spec, device: Device) -> None:
@@ -49,37 +42,14 @@ def _check_floats(a: Spec, b: Spec, device: Device) -> None:
         raise DtypeError(f"The operands must have one dtype, not {a.dtype} and {b.dtype}.")
 
 
-class _Tiles(NamedTuple):
-    """Each group cut into tiles of rows, so that the cost follows the rows alone."""
-
-    height: int
-    starts: Array
-    ends: Array
-
-    @classmethod
-    def of(cls, ends: Array, rows: int, height: int) -> "_Tiles":
-        ends = lax.cummax(jnp.clip(ends, 0, rows).astype(I32))
-        return cls(height, jnp.concatenate([jnp.zeros(1, I32), ends[:-1]]), ends)
-
-    def loop(self, visit: Callable[[Array, Array, Array], Array], initial: Array) -> Array:
-        """Calls `visit(group, first row, so far)` for each tile, in order."""
-        counts = cdiv(self.ends - self.starts, self.height)
-        tile_ends = jnp.cumsum(counts, dtype=I32)
-
-        def one_tile(tile: Array, so_far: Array) -> Array:
-            group = jnp.sum(tile_ends <= tile, dtype=I32)
-            earlier_tiles = tile - (tile_ends[group] - counts[group])
-            return visit(group, self.starts[group] + earlier_tiles * self.height, so_far)
-
-        return lax.fori_loop(np.int32(0), tile_ends[-1], one_tile, initial)
+def _items(stack: Array, numbers: Array) -> Array:
+    return read_slice(stack, [numbers, *[0] * (stack.ndim - 1)], (numbers.size, *stack.shape[1:]))
 
 
-def _height(rows: int, groups: int, share: float, multiple: int) -> int:
-    return round_up(math.ceil(min(max(rows, 1) / groups, _TALLEST_TILE) * share), multiple)
-
-
-def _item(stack: Array, number: Array) -> Array:
-    return read_slice(stack, [number, *[0] * (stack.ndim - 1)], (1, *stack.shape[1:]))[0]
+def _rows(x: Array, numbers: Array) -> Array:
+    """Those that lie outside are zeros."""
+    x, numbers = lax.optimization_barrier((x, numbers))  # As in `read_slice`.
+    return from_bits(bits(x).at[numbers].get(mode="fill", fill_value=0), x.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,42 +112,29 @@ class GroupedMatmul(Op):
     def _one_launch(self, plan: Plan, x: Array, w: Array, ends: Array, *others: Array) -> Array:
         factors = Factors.of(self.factors, others)
         rows = len(x)
-        shares = _TILE_HEIGHTS if rows * math.prod(w.shape[1:]) >= _WORTH_SEVERAL_HEIGHTS else (1,)
-        heights = sorted({_height(rows, len(w), share, 2) for share in shares})
-        tiles = _Tiles.of(ends, rows, heights[-1])
-        padded = from_bits(pad_axis(bits(x), 0, rows + tiles.height), x.dtype)
 
-        def product(height: int, group: Array, first: Array) -> Array:
-            own_rows = read_slice(padded, [first, 0], (height, x.shape[1]))
+        def product(groups: Array, row_numbers: Array) -> Array:
+            own_rows, weights = _rows(x, row_numbers), _items(w, groups)
             if x.dtype == I8:
-                sums = integer_product(own_rows, _item(w, group), self.transposed)
-            else:
-                load = cube_load(plan.device, cube_format("matmul", x.dtype, plan.device), x.dtype)
-                bias = load_term(_item(factors.bias, group))[None] if others else None
-                sums = contract(
-                    own_rows, _item(w, group), plan.stages[0], load, self.transposed, bias
-                )
-            return pad_axis(sums, 0, tiles.height)
+                return integer_product(own_rows, weights, self.transposed)
+            load = cube_load(plan.device, cube_format("matmul", x.dtype, plan.device), x.dtype)
+            bias = load_term(_items(factors.bias, groups))[:, None] if others else None
+            sums = contract(own_rows, weights, plan.stages[0], load, self.transposed, bias)
+            return bits(finish(plan, sums))
 
-        def fill_tile(group: Array, first: Array, out: Array) -> Array:
-            # A group's last tile reaches into the next group, whose tiles then overwrite it.
-            too_low = jnp.sum(np.array(heights, I32) < tiles.ends[group] - first, dtype=I32)
-            sums = lax.switch(
-                too_low, [functools.partial(product, h) for h in heights], group, first
-            )
-            return lax.dynamic_update_slice(out, sums, [first, np.int32(0)])
-
-        empty = jnp.zeros((len(padded), plan.output.shape[-1]), I32 if x.dtype == I8 else F32)
-        sums = tiles.loop(fill_tile, empty)[:rows]
+        empty = jnp.zeros(
+            plan.output.shape[-2:], I32 if x.dtype == I8 else f"u{self.dtype.itemsize}"
+        )
+        sums = fill_by_tiles(product, ends, x.shape[1], empty)
+        if x.dtype != I8:
+            return from_bits(sums, self.dtype)
+        ends = in_order(ends, rows)
         row_numbers = lax.iota(I32, rows)[:, None]
-        if x.dtype == I8:
-            groups = jnp.sum(tiles.ends[:-1] <= row_numbers, 1)
-            by_row = {name: each[groups] for name, each in factors.given().items()}
-            by_row["token_scale"] = factors.token_scale
-            result = scale_integers(plan, sums, Factors(**by_row), lone_scale=False)
-        else:
-            result = finish(plan, sums)
-        return jnp.where(row_numbers < tiles.ends[-1], result, 0)
+        groups = jnp.sum(ends[:-1] <= row_numbers, 1)
+        by_row = factors._replace(token_scale=None).given()
+        factors = factors._replace(**{name: each[groups] for name, each in by_row.items()})
+        result = scale_integers(plan, sums, factors, lone_scale=False)
+        return jnp.where(row_numbers < ends[-1], result, 0)
 
     def jvp(self, context: Context, result: Array, operands: Arrays, tangents: Tangents) -> Array:
         x, w, ends = operands[:3]
@@ -241,23 +198,24 @@ class GroupedGradient(Op):
 
         def one_launch(a: Array, b: Array, ends: Array) -> Array:
             operand_format = cube_format("matmul", dtype, plan.device)
-            height = _height(len(a), len(ends), 0.5, operand_format.step)
-            tiles = _Tiles.of(ends, len(a), height)
+            height = tile_height(len(a), len(ends), 0.5, operand_format.step)
+            tiles = Tiles.of(ends, len(a), height)
             schedule = uncut_stage(operand_format, height)
-            padded = [pad_axis(x, 0, len(x) + height) for x in (a, b)]
 
-            def add_tile(group: Array, first: Array, out: Array) -> Array:
+            def add_tile(number: Array, out: Array) -> Array:
                 # Steps count from the group's first row, and zeros follow its last.
-                inside = lax.iota(I32, height)[:, None] < tiles.ends[group] - first
-                left, right = (
-                    jnp.where(inside, read_slice(x, [first, 0], (height, x.shape[1])), 0)
-                    for x in padded
-                )
-                total = contract(left.T, right, schedule, load, bias=_item(out, group))
-                return lax.dynamic_update_index_in_dim(out, total, group, 0)
+                tile = tiles.take(number)
+                left, right = (_rows(x, tile.row_numbers(height)) for x in (a, b))
+                total = contract(left.T, right, schedule, load, bias=_items(out, tile.group)[0])
+                return lax.dynamic_update_index_in_dim(out, total, tile.group, 0)
 
-            return tiles.loop(add_tile, jnp.zeros(plan.output.shape[-3:], F32))
+            count = jnp.sum(tiles.rows > 0, dtype=I32)
+            return lax.fori_loop(
+                np.int32(0), count, add_tile, jnp.zeros(plan.output.shape[-3:], F32)
+            )
 
+        if not operands[0].shape[-2]:
+            return jnp.zeros((), self.dtype)
         return finish(plan, each_launch(one_launch, operands, ranks=(2, 2, 1)))
 
 

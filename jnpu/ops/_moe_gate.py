@@ -24,7 +24,7 @@ from .._plan.serving import lanes_stage
 from ._activations import one_plus_decay
 from ._call import call_op
 from ._elementwise import cast, compute
-from ._kernels import offered_route
+from ._kernels import finish, offered_route
 from ._op import Arrays, Context, Op, Specs
 from ._sum import sum_over
 
@@ -64,15 +64,17 @@ class Scores(Op):
         return Axes.aligned([len(operands[0].shape)], [-1])
 
     def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
-        x = load_term(operands[0])
+        return materialize(finish(plan, self._scores(plan, load_term(operands[0]))))
+
+    def _scores(self, plan: Plan, x: Array) -> Array:
         if self.kind == "sigmoid":
-            return materialize(fused("div", 1.0, one_plus_decay(x)))
+            return fused("div", 1.0, one_plus_decay(x))
         if self.kind != "shares":
             x = materialize(decay(x, materialize(jnp.max(x, -1, keepdims=True))))
         total = sum_axis(x, -1, plan.stages[0].form, load=loaded)[..., None]
         if self.kind == "softmax by reciprocal":
-            return materialize(fused("mul", x, materialize(fused("div", 1.0, total))))
-        return materialize(fused("div", x, fused("add", total, self.eps)))
+            return fused("mul", x, materialize(fused("div", 1.0, total)))
+        return fused("div", x, fused("add", total, self.eps))
 
     def jvp(self, context: Context, result: Array, operands: Arrays, tangents: Any) -> Array:
         do = functools.partial(compute, context)

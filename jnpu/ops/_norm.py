@@ -88,7 +88,7 @@ class Norm(Op):
         variance = row_mean(materialize(fused("mul", x, x)), plan.stages[-1])
         scale = inverse_root(plan.device, fused("add", variance, self.eps), self.centres)
         if self.gives_scale:
-            return scale
+            return finish(plan, scale)
         y = fused("mul", fused("mul", x, materialize(scale)), load_term(gamma))
         if beta:
             y = fused("add", y, load_term(beta[0]))

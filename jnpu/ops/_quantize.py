@@ -13,9 +13,10 @@ from .._chips.device import Device
 from .._dtypes import F32, FLOAT8, FLOATS, I8, U8, Spec, as_dtype
 from .._errors import ArgumentError, DtypeError, whole_number
 from .._numerics import formats
+from .._numerics.elementary import reciprocal
 from .._numerics.elementwise import fused
 from .._numerics.formats import Format, Rounding
-from .._numerics.rounding import to_float64, true_divide, widen_flushed
+from .._numerics.rounding import pin, to_float64, widen_flushed
 from .._order.axes import split_axis
 from .._order.hints import materialize
 from .._order.order import cdiv
@@ -87,9 +88,11 @@ class Quantize(Op):
         x, scale, *zero_point = operands
         if self.multiply or not self.target.is_integer or self.rounding == "floor":
             scaled = fused("mul" if self.multiply else "div", x, scale)
-        else:  # A tiny quotient becomes 0, whether or not it is flushed.
-            wide = jnp.broadcast_arrays(to_float64(x, True), to_float64(scale, True))
-            scaled = true_divide(*wide).astype(F32)
+        else:
+            # In float64, a product with the reciprocal rounds to the same float32 as the quotient.
+            # A tiny one becomes 0, whether or not it is flushed.
+            inverse = materialize(reciprocal(to_float64(scale, True)))
+            scaled = (to_float64(x, True) * inverse).astype(F32)
         if zero_point:
             scaled = fused("add", scaled, zero_point[0])
         return formats.encode(scaled, self.target, self.rounding, self.saturate)
@@ -237,7 +240,7 @@ class RowQuantize(Op):
         else:
             scale = fused("mul", top, np.float32(1) / limit)
         if self.gives_scale:
-            return scale
+            return pin(scale)
         if rules.dynamic == "divide":
             return formats.encode(fused("div", x, materialize(scale)), self.target)
         return formats.encode(fused("mul", x, materialize(inverse)), self.target)
@@ -282,7 +285,7 @@ class BlockQuantize(SharesScales):
         scale = materialize(fused("div", top, self.target.largest))
         scale = spread_over_blocks(scale, -2, height, x.shape[-2])
         if self.gives_scale:
-            return scale
+            return pin(scale)
         scaled = fused("div", x, spread_over_blocks(scale, -1, width, x.shape[-1]))
         return formats.encode(scaled, self.target)
 
