@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from ._chips.device import Device
 from ._dispatch.settings import Settings
 from ._errors import ArgumentError, MissingExtraError, whole_number
 from ._source import located
@@ -74,11 +75,31 @@ def refuse_torch_tensors(inputs: Any) -> None:
 def emulated(function: Callable[..., Any], settings: Settings, key: Any) -> Callable[..., Any]:
     def on_the_chip(*args: Any, **kwargs: Any) -> Any:
         _refuse_tracers(args, kwargs, key)
-        run = None if key is None else tuple(np.asarray(key).tolist())
         with located():
-            return torch_side("functions").run_on_chip(function, settings, run, args, kwargs)
+            return torch_side("functions").run_on_chip(function, settings, _run(key), args, kwargs)
 
     return on_the_chip
+
+
+def _run(key: Any) -> tuple[int, ...] | None:
+    return None if key is None else tuple(np.asarray(key).tolist())
+
+
+def watched(
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    settings: Settings | None,
+    key: Any,
+    watcher: Any,
+) -> Any:
+    """Without settings, the host computes. Its ops are then cut as on the 950, which takes them all."""
+    _refuse_tracers(args, kwargs, key)
+    watching = torch_side("watching").Watching(watcher, on_host=settings is None)
+    settings = settings or Settings.of(Device("ascend950", level=3))
+    return torch_side("functions").run_on_chip(
+        function, settings, _run(key), args, kwargs, watching
+    )
 
 
 class Traceable(NamedTuple):
@@ -108,7 +129,7 @@ def as_traceable(call: Traceable, along_length: bool = False) -> Iterator[Tracea
 
 
 def from_torch(module_or_function: Callable[..., Any]) -> TorchFunction:
-    """Marks a PyTorch function for `audit`, `routes` and `emulate`. Those also take a bare module.
+    """Marks a PyTorch function for `audit`, `emulate` and the like. They also take a bare module.
 
     It runs as on the "npu" device, under `no_grad`. Every tensor that it uses counts as being
     there, so weights can stay on the CPU or, for `audit` and `routes`, on the meta device. Needs

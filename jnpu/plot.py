@@ -20,6 +20,7 @@ from ._levels import LEVELS, LevelTable
 from ._order.tree import Tree
 from ._plan.lookup import route
 from ._sweep import Sweep
+from ._values.divergence import Divergence
 from .races import Explanation
 from .races._explain import Graph
 
@@ -29,7 +30,7 @@ try:
 except ImportError as error:
     raise MissingExtraError('jnpu.plot needs the plot extra: pip install ".[plot]".') from error
 
-__all__ = ["changes", "dependencies", "histogram", "levels", "routing", "tree"]
+__all__ = ["changes", "dependencies", "drift", "histogram", "levels", "routing", "tree"]
 
 _SAME = "#cfe6f5"
 _SLOW = "#fbdc9a"
@@ -121,6 +122,43 @@ def changes(x: ArrayLike, y: ArrayLike, *, ax: Axes | None = None) -> Axes:
     ax.yaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     ax.figure.colorbar(image, ax=ax, label="ulps apart")
     ax.set(xlabel="column", ylabel="row", title=f"{share:.1%} of outputs changed")
+    return ax
+
+
+def drift(divergence: Divergence, *, ax: Axes | None = None) -> Axes:
+    """How the difference between two recordings grows from op to op. Equal ops lie on the floor.
+
+    Args:
+        divergence: what `jnpu.compare` gives for the recordings.
+        ax: the axes to draw on.
+
+    Example:
+        >>> import jnpu, numpy as np
+        >>> x, chips = np.float16([300]), map(jnpu.Device, ("950", "310p"))
+        >>> runs = [jnpu.record(lambda x: (x + x) * x, x, device=chip) for chip in chips]
+        >>> jnpu.plot.drift(jnpu.compare(*runs)).get_title().split()[:3]
+        ['first', 'difference:', 'mul']
+    """
+    if not isinstance(divergence, Divergence):
+        raise ArgumentError("drift takes the result of jnpu.compare(recording, recording).")
+    errors = np.array([op.error for op in divergence.ops])
+    numbers = np.arange(len(errors))
+    is_finite = np.isfinite(errors)
+    positive = errors[is_finite & (errors > 0)]
+
+    ax = _axes(ax)
+    ax.plot(numbers[is_finite], errors[is_finite], ".", color=_INK, markersize=3, clip_on=False)
+    # What is NaN or infinite on one side only stands at the top.
+    at_the_top = {"transform": ax.get_xaxis_transform(), "clip_on": False}
+    ax.plot(numbers[~is_finite], np.ones((~is_finite).sum()), "v", color=_ALARM, **at_the_top)
+    ax.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(positive.min(initial=1e-3))))
+    ax.set(xlabel="op", ylabel="relative error", ylim=(0, None))
+    ax.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+    title = "no op differs"
+    if first := divergence.first:
+        ax.axvline(divergence.ops.index(first), color=_ALARM, linewidth=0.7)
+        title = f"first difference: {first.op} in {first.scope or first.source}"
+    ax.set_title(title, parse_math=False)
     return ax
 
 

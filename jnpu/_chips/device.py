@@ -1,6 +1,7 @@
 """A chip together with its deterministic level and precision options."""
 
 import dataclasses
+import functools
 import numbers
 from collections.abc import Mapping
 from typing import Any, Self
@@ -180,3 +181,12 @@ def checked_device(device: Any) -> Device:
         example = device if isinstance(device, str) else "ascend910b"
         raise ArgumentError(f"device={device!r} is not a Device. Pass jnpu.Device({example!r}).")
     return device
+
+
+@functools.cache
+def without_saturation(device: Device) -> Device:
+    """The same device as if it overflowed to inf, which its chip may have no mode for."""
+    formats = dataclasses.replace(device.soc.formats, overflow=("ieee",))
+    return dataclasses.replace(
+        device, soc=dataclasses.replace(device.soc, formats=formats), overflow=None
+    )

@@ -39,6 +39,11 @@ def _delimited(path: str) -> str:
     return f"/{path.replace('.', '/')}/"
 
 
+def is_in_scope(scope: str, name: str) -> bool:
+    """Whether `name`, which may be a path, is a part of the path `scope`."""
+    return _delimited(name) in _delimited(scope)
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """Checked and hashable.
@@ -111,7 +116,7 @@ class Settings:
 
     def check_scopes(self, scopes: set[str]) -> None:
         for name, _ in self.levels:
-            if not any(_delimited(name) in _delimited(scope) for scope in scopes):
+            if not any(is_in_scope(scope, name) for scope in scopes):
                 known = {part for scope in scopes for part in _delimited(scope).split("/")}
                 raise ArgumentError(
                     f"levels names {name!r}, but no op runs in such a jax.named_scope or module."

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from .. import _compat
+from .._chips.device import without_saturation
 from .._dispatch.dispatch import Dispatched
 from .._dispatch.exact import has_floats
 from .._dispatch.launch import Launch
@@ -32,7 +33,10 @@ Count = Any
 class Interpreter:
     """One pass over a program. It counts the racing ops, to give each its own key."""
 
-    def __init__(self, dispatched: Dispatched, key: Array | None) -> None:
+    def __init__(
+        self, dispatched: Dispatched, key: Array | None, may_saturate: bool = True
+    ) -> None:
+        self.may_saturate = may_saturate
         self.decisions = dispatched.decisions
         self.key = key
         self.races_run: Count = np.uint32(0)
@@ -92,9 +96,10 @@ class Interpreter:
                 raise with_line(missing_key(launch.plan), users_node.source)
             key = _derive_key(self.key, self.races_run)
             self.races_run = self.races_run + np.uint32(1)
-        return launch.op.bind(Context(launch.device, key=key), *operands)
+        device = launch.device if self.may_saturate else without_saturation(launch.device)
+        return launch.op.bind(Context(device, key=key), *operands)
 
-    def _counted(self, program: Program, races_run: Count, *args: Any) -> tuple[Count, list[Any]]:
+    def counted(self, program: Program, races_run: Count, *args: Any) -> tuple[Count, list[Any]]:
         """Runs a nested program, with the count passed in and out."""
         self.races_run = races_run
         outputs = self.run(program, args)
@@ -102,7 +107,7 @@ class Interpreter:
 
     def _cond(self, step: Step, inputs: list[Any]) -> tuple[Count, Sequence[Any]]:
         index, *operands = inputs
-        branches = [functools.partial(self._counted, program) for program in step.programs]
+        branches = [functools.partial(self.counted, program) for program in step.programs]
         return lax.switch(index, branches, self.races_run, *operands)
 
     def _scan(self, step: Step, inputs: list[Any]) -> tuple[Count, Sequence[Any]]:
@@ -120,8 +125,8 @@ class Interpreter:
 
         def body(state: tuple[Count, list[Any]], position: Array) -> Any:
             count, carries = state
-            slices = [_item(sequence, position) for sequence in sequences]
-            count, outputs = self._counted(step.programs[0], count, *consts, *carries, *slices)
+            slices = [item_of(sequence, position) for sequence in sequences]
+            count, outputs = self.counted(step.programs[0], count, *consts, *carries, *slices)
             items = map(as_operand, outputs[len(carries) :])
             stored = [bits(item) if item.dtype == BF16 else item for item in items]
             return (count, outputs[: len(carries)]), stored
@@ -139,13 +144,15 @@ class Interpreter:
         test_consts, body_consts, carries = step.node.loop_inputs(inputs)
 
         def tested(count: Count, carries: list[Any]) -> tuple[Array, Count, list[Any]]:
-            count, (going,) = self._counted(test, count, *test_consts, *carries)
+            count, (going,) = self.counted(test, count, *test_consts, *carries)
             return going, count, carries
 
         def iterate(state: tuple[Array, Count, list[Any]]) -> tuple[Array, Count, list[Any]]:
             going, count, carries = state
-            count, updated = self._counted(body, count, *body_consts, *carries)
-            return tested(count, [_where(going, new, old) for new, old in zip(updated, carries)])
+            count, updated = self.counted(body, count, *body_consts, *carries)
+            return tested(
+                count, [where_going(going, new, old) for new, old in zip(updated, carries)]
+            )
 
         initial = tested(self.races_run, carries)
         _, count, carries = lax.while_loop(lambda state: state[0].any(), iterate, initial)
@@ -158,7 +165,7 @@ class Interpreter:
             outer = self.key, self.sharded
             self.key = key
             self.sharded = True
-            count, outputs = self._counted(step.programs[0], races_run, *args)
+            count, outputs = self.counted(step.programs[0], races_run, *args)
             self.key, self.sharded = outer
             return count, tuple(outputs)
 
@@ -174,12 +181,12 @@ class Interpreter:
         return sharded(self.races_run, self.key, *inputs)
 
 
-def _item(sequence: Array, position: Array) -> Array:
+def item_of(sequence: Array, position: Array) -> Array:
     shape = sequence.shape[1:]
     return read_slice(sequence, [position, *[0] * len(shape)], (1, *shape)).reshape(shape)
 
 
-def _where(going: Array, new: Array, old: Array) -> Array:
+def where_going(going: Array, new: Array, old: Array) -> Array:
     """Under an inner vmap a loop's test has batch axes, and finished samples keep their values."""
     if not going.ndim:
         return new

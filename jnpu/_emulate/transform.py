@@ -25,6 +25,7 @@ from .._walk.trace import Skeleton, as_jit_takes_it, split_call, trace
 from ..ops._call import Key, run_key
 from .cache import cached_program
 from .interpreter import Interpreter, logger
+from .pieces import Cutter, Piecewise
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -99,25 +100,50 @@ def _run_traced(
     return _run(frame, settings, key, [*filter(_may_have_gradient, frame.consts), *arrays])
 
 
+def trace_to_emulate(call: Skeleton, arrays: list[Any]) -> tuple[Frame, Skeleton]:
+    frame, outputs, loses_state = trace(call, arrays)
+    if loses_state:
+        raise ArgumentError(
+            "The function updates a module or an argument in place, and that update would be "
+            "lost. Return the new state; for Flax NNX, use nnx.split and nnx.merge, or call "
+            "model.eval()."
+        )
+    return frame, outputs
+
+
+def _weak_results(frame: Frame, results: list[Any]) -> list[Any]:
+    """Ops return strong types, but a weak result must go on promoting as it does in plain JAX."""
+    return [
+        weakly_typed(as_operand(result)) if var.aval.weak_type else result
+        for result, var in zip(results, frame.jaxpr.outvars)
+    ]
+
+
+def _run_eagerly(
+    frame: Frame, settings: Settings, key: Array | None, arrays: list[Any]
+) -> list[Any] | Piecewise:
+    """Nothing will differentiate it. If it repeats its kernels, as unrolled layers do, it is cut."""
+    dispatched = dispatch(frame, settings)
+    cutter = Cutter(dispatched)
+    has_weak_results = any(var.aval.weak_type for var in frame.jaxpr.outvars)
+    if not has_weak_results and cutter.is_repetitive(dispatched.program):
+        return Piecewise(dispatched.program, cutter)
+    return _weak_results(frame, Interpreter(dispatched, key).run(dispatched.program, arrays))
+
+
 def _jitted(
-    settings: Settings, cut_inputs: tuple[int, ...], current_call: Callable[[], Skeleton]
+    settings: Settings,
+    cut_inputs: tuple[int, ...],
+    eager: bool,
+    current_call: Callable[[], Skeleton],
 ) -> Callable[..., Any]:
-    def emulated(key: Array | None, arrays: list[Any]) -> tuple[Skeleton, list[Any]]:
-        frame, outputs, loses_state = trace(current_call(), arrays)
-        if loses_state:
-            raise ArgumentError(
-                "The function updates a module or an argument in place, and that update would be "
-                "lost. Return the new state; for Flax NNX, use nnx.split and nnx.merge, or call "
-                "model.eval()."
-            )
+    def emulated(key: Array | None, arrays: list[Any]) -> tuple[Skeleton, list[Any] | Piecewise]:
+        frame, outputs = trace_to_emulate(current_call(), arrays)
         settings.check_names(frame)
         refuse_unknown_cuts(frame, settings, cut_inputs)
-        results = _run_traced(frame, settings, key, arrays)
-        # Ops return strong types, but a weak result must go on promoting as it does in plain JAX.
-        return outputs, [
-            weakly_typed(as_operand(result)) if var.aval.weak_type else result
-            for result, var in zip(results, frame.jaxpr.outvars)
-        ]
+        if eager and not any(isinstance(const, jax.core.Tracer) for const in frame.consts):
+            return outputs, _run_eagerly(frame, settings, key, arrays)
+        return outputs, _weak_results(frame, _run_traced(frame, settings, key, arrays))
 
     return jax.jit(emulated)
 
@@ -169,10 +195,14 @@ def emulate(
             call, arrays = split_call(fn, args, kwargs)
             cut_inputs = cut_by_compiler(arrays)
             # Launches are logged while tracing, so turning the log on has to trace again.
-            options = settings, cut_inputs, logger.isEnabledFor(logging.INFO)
-            build = functools.partial(_jitted, settings, cut_inputs)
-            program = cached_program(call, options, owner, build)
-            outputs, results = program(words, list(map(as_jit_takes_it, arrays)))
+            logs = logger.isEnabledFor(logging.INFO)
+            eager = not logs and not any(isinstance(x, jax.core.Tracer) for x in (words, *arrays))
+            build = functools.partial(_jitted, settings, cut_inputs, eager)
+            program = cached_program(call, (settings, cut_inputs, logs, eager), owner, build)
+            arrays = list(map(as_jit_takes_it, arrays))
+            outputs, results = program(words, arrays)
+            if isinstance(results, Piecewise):
+                results = results(words, arrays)
         return outputs.fill(results)
 
     owner = _Owner()

@@ -188,7 +188,20 @@ def by_rule(now: Session, op: private.Op, rule: Rule, args: Arguments, kwargs: K
         args, kwargs, minds_layout=rule.minds_layout, numbers_as_data=numbers_as_data
     )
     hosts = [host_of(x) if isinstance(x, torch.Tensor) else x for x in operands]
-    return map_tensors(NpuTensor, kernels.run(now, op, rule, signature, hosts))
+
+    def run(session: Session) -> Any:
+        return kernels.launcher(session, op, rule, signature)(session, hosts)
+
+    if now.watching is None:
+        results = run(now)
+    elif now.watching.on_host:
+        results = now.watching.run_on_host(op, args, kwargs)
+        now.watching.show(op, (), operands, results, run)
+    else:
+        results = run(now)
+        launches = kernels.launcher(now, op, rule, signature).kernel.launches
+        now.watching.show(op, launches, operands, results, run)
+    return map_tensors(NpuTensor, results)
 
 
 def _report(now: Session, op: private.Op, rule: Rule, args: Arguments, kwargs: Keywords) -> None:

@@ -23,6 +23,7 @@ from .results import converted, tidying_modules
 from .session import Session, Target, target_of
 from .tensor import NPU, NpuTensor
 from .tracing import Test, Tracing
+from .watching import Watching
 
 _MOST_COMBINATIONS = 32
 _READERS = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
@@ -57,6 +58,9 @@ class _Adopting(TorchFunctionMode):
     def _twin(self, x: torch.Tensor) -> torch.Tensor:
         is_weight = isinstance(x, torch.nn.Parameter)
         host = x.host if isinstance(x, NpuTensor) else x
+        watching = session.current().watching
+        if is_weight and watching:
+            watching.note_weight(host)
         twin = on_device(torch.nn.Parameter(host, False) if is_weight else host)
         return twin.requires_grad_(x.requires_grad)
 
@@ -144,9 +148,12 @@ def run_on_chip(
     run: tuple[int, int] | None,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
+    watching: Watching | None = None,
 ) -> Any:
     hosts = jax.tree.map(_as_host, (args, kwargs))
-    with _running(Session(_targets(settings), run, adopts=True), settings) as adopting:
+    with _running(
+        Session(_targets(settings), run, adopts=True, watching=watching), settings
+    ) as adopting:
         args, kwargs = jax.tree.map(adopting.adopt, hosts)
         results = function(*args, **kwargs)
     return converted(results, _as_jax)

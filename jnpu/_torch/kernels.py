@@ -133,7 +133,7 @@ class Kernel:
 kernel_for = functools.lru_cache(maxsize=2**14)(Kernel)
 
 
-class _Launcher:
+class Launcher:
     """Hands the calls of one signature to their kernel."""
 
     def __init__(
@@ -149,7 +149,7 @@ class _Launcher:
             results = tuple(Spec((self._padded_size,), result.dtype) for result in results)
         else:
             self._padded_size = 0
-        self._kernel = kernel_for(rule, signature, results, target)
+        self.kernel = kernel_for(rule, signature, results, target)
 
     def _staged(self, operand: Any, place: Slot | Number) -> Any:
         """JAX reads a contiguous, aligned array where it lies, so weights are not copied."""
@@ -173,17 +173,15 @@ class _Launcher:
         return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
     def __call__(self, session: Session, hosts: Sequence[Any]) -> Any:
-        kernel = self._kernel
+        kernel = self.kernel
         outputs = kernel(session, list(map(self._staged, hosts, self._places)))
         return kernel.structure.unflatten(map(self._result, outputs, kernel.dtypes))
 
 
-_launcher_for = functools.lru_cache(maxsize=2**14)(_Launcher)
+_launcher_for = functools.lru_cache(maxsize=2**14)(Launcher)
 
 
-def run(
-    session: Session, op: private.Op, rule: Rule, signature: Signature, hosts: Sequence[Any]
-) -> Any:
-    """The rule's results as CPU tensors."""
+def launcher(session: Session, op: private.Op, rule: Rule, signature: Signature) -> Launcher:
+    """Called with the session and CPU tensors, it gives the rule's results as CPU tensors."""
     target = session.target(session.scope)
-    return _launcher_for(op, rule, signature, target, torch.get_default_dtype())(session, hosts)
+    return _launcher_for(op, rule, signature, target, torch.get_default_dtype())

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._errors import ArgumentError, UnmodelledOpError
 from .rules.attention import own
+from .session import sessions
 from .tensor import NpuTensor
 
 # MultiheadAttention only reads the weights of this one.
@@ -25,11 +26,22 @@ class _Parallel(nn.Linear):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, ranks={self.ranks}"
 
+    def on_all_ranks(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        now = sessions.entered
+        if now and now.watching:
+            return now.watching.as_one_matmul(
+                lambda: self.on_all_ranks(x), x, self.weight, self.bias
+            )
+        return self.on_all_ranks(x)
+
 
 class ColumnParallelLinear(_Parallel):
     """Each rank computes some of the outputs, and nothing is added across ranks."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def on_all_ranks(self, x: Tensor) -> Tensor:
         biases = [None] * self.ranks if self.bias is None else self.bias.chunk(self.ranks)
         parts = zip(self.weight.chunk(self.ranks), biases)
         return torch.cat([nn.functional.linear(x, weight, bias) for weight, bias in parts], -1)
@@ -38,7 +50,7 @@ class ColumnParallelLinear(_Parallel):
 class RowParallelLinear(_Parallel):
     """Each rank takes a part of K and rounds its result. Rank 0 has the bias."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def on_all_ranks(self, x: Tensor) -> Tensor:
         biases = [self.bias, *[None] * (self.ranks - 1)]
         parts = zip(x.chunk(self.ranks, -1), self.weight.chunk(self.ranks, 1), biases)
         partial_results = torch.stack([nn.functional.linear(*part) for part in parts])

@@ -1,9 +1,10 @@
 """Every private API of PyTorch that jnpu uses. tests/test_torch_device.py exercises each."""
 
+import contextlib
 import os
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import torch
@@ -165,3 +166,20 @@ def running_autograd_node() -> int | None:
     """In a backward pass, the number of the node that is running."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts the writes to a tensor and to its views."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Turns autograd on again below the dispatcher's own keys for it."""
+    keys = torch._C.DispatchKey
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    included = torch._C._dispatch_tls_local_include_set()
+    with torch._C._ForceDispatchKeyGuard(included, excluded), torch.enable_grad():
+        yield

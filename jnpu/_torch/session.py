@@ -20,6 +20,7 @@ from .._errors import ArgumentError
 
 if TYPE_CHECKING:
     from .tracing import Tracing
+    from .watching import Watching
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,9 +68,11 @@ class Session:
     adopts: bool = False
     tracing: Tracing | None = None
     listener: Listener | None = None
+    watching: Watching | None = None
     scope: str = ""
     races_run: int = 0
     host: dict[str, bool] = dataclasses.field(default_factory=dict)
+    _follows_modules: bool = False
 
     def hosted_as(self, op_name: str) -> str | None:
         """The entry of `host` that names this op, or its family as "fft" does "_fft_r2c"."""
@@ -88,16 +91,19 @@ class Session:
     @contextlib.contextmanager
     def unheard(self) -> Iterator[None]:
         """For steps that are jnpu's way to get a result, and that a card would not launch."""
-        listener = self.listener
-        self.listener = None
+        listener, watching = self.listener, self.watching
+        self.listener = self.watching = None
         try:
             yield
         finally:
-            self.listener = listener
+            self.listener, self.watching = listener, watching
 
     @contextlib.contextmanager
     def following_modules(self, seen: set[str] | None = None) -> Iterator[None]:
         """Keeps `scope` up to date. Paths start at the outermost module that is called."""
+        if self._follows_modules:
+            yield
+            return
         paths: dict[int, str] = {}
         outer_scopes: list[str] = []
         thread = threading.get_ident()
@@ -122,7 +128,11 @@ class Session:
             hooks.register_module_forward_pre_hook(enter),
             hooks.register_module_forward_hook(leave, always_call=True),
         ):
-            yield
+            self._follows_modules = True
+            try:
+                yield
+            finally:
+                self._follows_modules = False
 
 
 class _Sessions(threading.local):

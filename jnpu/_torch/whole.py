@@ -113,7 +113,7 @@ def _attend_to_a_growing_cache(
     """Hidden slots change no bits in this kernel, so a few cache sizes can serve all lengths."""
     now = session.current()
     keys = k.shape[-2]
-    if now.tracing or now.listener:
+    if now.tracing or now.listener or (now.watching and now.watching.watcher.matches_ops):
         return NotImplemented
     if causal and mask is None and q.shape[-2] == keys >= 2 * _QUERIES_IN_A_BAND:
         return _attend_in_bands(q, k, v, scale)

@@ -1,0 +1,1 @@
+"""Analyses that look at values: recordings, their comparison, and overflows."""
