@@ -17,6 +17,8 @@ import jnpu
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import llama
 
+SMALL_MODEL = llama.Config(layers=30, width=576, hidden=1536, heads=9, kv_heads=3, vocabulary=49152)
+
 _TIME_THE_IMPORT = """
 import time, jax, jax.numpy
 start = time.perf_counter()
@@ -32,7 +34,7 @@ def _compile_afresh(fn: Function, args: tuple[Any, ...]) -> None:
 
 def model() -> None:
     """SmolLM2-135M's sizes with random weights: bfloat16 under emulate, float32 in plain JAX."""
-    config = llama.Config(layers=30, width=576, hidden=1536, heads=9, kv_heads=3, vocabulary=49152)
+    config = SMALL_MODEL
     plain = functools.partial(llama.forward, config)
     emulated = jnpu.emulate(plain, A2)
     narrow_weights = llama.random_weights(config, jnp.bfloat16)

@@ -14,11 +14,13 @@ from .._dtypes import F32
 from .._numerics.rounding import widen_flushed
 from .additions import Load, load_term
 from .axes import split_axis
+from .cube_arrays import by_arrays
 from .cube_block import STRIP
 from .cube_tiles import by_blocks
 from .cube_walk import Walk
 from .form import Form, even_slices, refusal
 from .order import Order, cdiv
+from .platform import on_cpu
 from .schedule import Schedule
 from .vector import merge
 
@@ -74,7 +76,7 @@ def contract(
         # Too few columns to fill a vector: compute the transposed product instead.
         product = contract(b if transposed else b.mT, a, schedule, load, True).mT
     else:
-        product = by_blocks(a, b, bias, schedule, load, transposed)
+        product = (by_blocks if on_cpu() else by_arrays)(a, b, bias, schedule, load, transposed)
     apart = product.reshape(*product.shape[:-2], *(batch[axis] for axis in shared), height, columns)
     return jnp.moveaxis(apart, before_the_rows, shared)
 

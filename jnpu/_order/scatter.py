@@ -1,5 +1,6 @@
 """The executor for scatters: applies updates to rows one at a time, each rounded to their dtype."""
 
+import functools
 import math
 from typing import Literal
 
@@ -13,6 +14,8 @@ from .._numerics.philox import arrival_order
 from .._numerics.rounding import Mode, to_float32
 from .additions import add, load_term
 from .hints import as_one_kernel
+from .platform import on_cpu
+from .scatter_rounds import in_rounds
 
 Combine = Literal["add", "mul"]
 
@@ -56,6 +59,16 @@ def accumulate(
     out = jnp.broadcast_to(to_float32(x) if is_float(x.dtype) else x, (*batch, rows, width))
     if out.size == 0 or count == 0:
         return out
+    index = index.astype(np.int64)
+    index = jnp.where((index >= 0) & (index < rows), index, -1).astype(I32)
+    if is_float(x.dtype):
+        updates = load_term(updates)
+    update = functools.partial(_combined, combine=combine, dtype=x.dtype)
+    if not on_cpu():
+        each_launch = jnp.vectorize(
+            functools.partial(in_rounds, update), signature="(n,d),(m),(m,d),(m)->(n,d)"
+        )
+        return each_launch(out, index, updates, sequence)
 
     def apply_all(
         out: Array, sequence: Array, index: Array, updates: Array, *offsets: Array
@@ -68,7 +81,7 @@ def accumulate(
                 target = _at(index, first_index + item)
                 place = launch * rows + lax.max(target, np.int32(0))
                 row = _at(out, place)
-                updated = _combined(row, _at(updates, first_update + item), combine, x.dtype)
+                updated = update(row, _at(updates, first_update + item))
                 row = lax.select(target >= 0, updated, row)
                 return lax.dynamic_update_index_in_dim(
                     out, row, place, 0, allow_negative_indices=False
@@ -79,10 +92,6 @@ def accumulate(
         return lax.fori_loop(0, math.prod(batch), apply_launch, out)
 
     offsets = [_offsets(own, batch, count) for own in leading]
-    index = index.astype(np.int64)
-    index = jnp.where((index >= 0) & (index < rows), index, -1).astype(I32)
-    if is_float(x.dtype):
-        updates = load_term(updates)
     flat = out.reshape(-1, width)
     operands = (flat, sequence.ravel(), index.ravel(), updates.reshape(-1, width), *offsets)
     return as_one_kernel(apply_all, Spec.of(flat), *operands).reshape(out.shape)

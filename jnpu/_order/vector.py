@@ -16,6 +16,7 @@ from .axes import pad_axis, split_axis
 from .form import Form, Run
 from .hints import as_one_kernel, materialize
 from .order import Merge, power_of_two_at_least, round_up
+from .platform import on_cpu
 
 Add = Callable[[Array, Array], Array]
 
@@ -23,6 +24,7 @@ Add = Callable[[Array, Array], Array]
 _FOLD_RADIX = 16
 _PAIRS_RADIX = 8
 _CHAIN_RADIX = 8
+_CHAIN_RADIX_ELSEWHERE = 64
 _UNROLLED_VECTORS = 32
 _UNROLLED_PASSES = 6
 # Below this many outputs, dispatching a loop's passes costs more than running them.
@@ -66,7 +68,8 @@ def _pairs(x: Array, axis: int, combine: Add) -> Array:
 
 
 def _chain(x: Array, axis: int, step: int, combine: Add) -> Array:
-    if step == 1 and x.shape[axis] <= _CHAIN_RADIX:
+    radix = _CHAIN_RADIX if on_cpu() else _CHAIN_RADIX_ELSEWHERE
+    if step == 1 and x.shape[axis] <= radix:
         return functools.reduce(combine, _items(x, axis))
 
     def extend(total: Array, terms: Array) -> tuple[Array, None]:
@@ -77,7 +80,7 @@ def _chain(x: Array, axis: int, step: int, combine: Add) -> Array:
     def loop(passes: Array) -> Array:
         return lax.scan(extend, jnp.zeros(passes.shape[2:], F32), passes)[0]
 
-    per_pass = _CHAIN_RADIX if step == 1 else step
+    per_pass = radix if step == 1 else step
     passes = split_axis(jnp.moveaxis(x, axis, 0), 0, per_pass)  # [passes, terms, *outputs]
     outputs = passes.shape[2:]
     if math.prod(outputs) < _ONE_KERNEL_OUTPUTS:

@@ -66,6 +66,14 @@ def dispatch(op: private.Op, args: Arguments, kwargs: Keywords) -> Any:
         raise with_line(error, current_line()) from None
     finally:
         torch.set_num_threads(threads)
+        _forget_written(op, args, kwargs)
+
+
+def _forget_written(op: private.Op, args: Arguments, kwargs: Keywords) -> None:
+    now = session.sessions.entered or session.sessions.installed
+    if now and now.resident and private.writes(op):
+        with private.without_torch_function():
+            now.resident.forget(map(host_of, tensors_in((args, kwargs))))
 
 
 class _Named(NamedTuple):

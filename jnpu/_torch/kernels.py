@@ -1,4 +1,4 @@
-"""Compiles a rule once for each signature, and runs it on CPU tensors."""
+"""Compiles a rule once for each signature, and runs it on JAX's default backend, from CPU tensors."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ from .._emulate.interpreter import Interpreter
 from .._numerics.rounding import bits
 from .._walk.frames import Frame
 from ..ops._op import missing_key
-from . import arrays, private
+from . import arrays, private, resident
 from .rules.table import Call, Rule
 from .session import Session, Target
 from .signature import Number, Signature, Slot, stored_shape
@@ -116,7 +116,7 @@ class Kernel:
             # NumPy reads its own dtypes straight from JAX's memory, and the others slowly.
             return [bits(x) if arrays.is_foreign(x.dtype) else x for x in results]
 
-        with torch_types(), jax.default_device(jax.devices("cpu")[0]), jax.disable_jit(False):
+        with torch_types(), jax.disable_jit(False):
             return jax.jit(run).lower(_NO_KEY, *self._types).compile()
 
     def __call__(self, session: Session, operands: Sequence[Any]) -> list[jax.Array]:
@@ -133,12 +133,17 @@ class Kernel:
 kernel_for = functools.lru_cache(maxsize=2**14)(Kernel)
 
 
+def _contiguous(host: torch.Tensor) -> np.ndarray:
+    return arrays.to_numpy(host.contiguous())
+
+
 class Launcher:
     """Hands the calls of one signature to their kernel."""
 
     def __init__(
         self, op: private.Op, rule: Rule, signature: Signature, target: Target, default: torch.dtype
     ) -> None:
+        self._on_accelerator = resident.has_accelerator()
         self._places = tuple(signature.places())
         results = results_of(op, signature, default) if rule.typed_by_torch else None
         self._shape = results[0].shape if rule.pointwise and results else ()
@@ -151,12 +156,15 @@ class Launcher:
             self._padded_size = 0
         self.kernel = kernel_for(rule, signature, results, target)
 
-    def _staged(self, operand: Any, place: Slot | Number) -> Any:
+    def _staged(self, session: Session, operand: Any, place: Slot | Number) -> Any:
         """JAX reads a contiguous, aligned array where it lies, so weights are not copied."""
         if isinstance(place, Number):
             return operand
         if not (self._padded_size and place.shape):
-            return arrays.to_numpy((operand.mT if place.transposed else operand).contiguous())
+            stored = operand.mT if place.transposed else operand
+            if self._on_accelerator:
+                return session.resident.copy_of(stored, _contiguous)
+            return _contiguous(stored)
         values = arrays.as_plain_numpy(operand)
         padded = np.empty(self._padded_size, values.dtype)
         padded[: self._size].reshape(self._shape)[...] = values
@@ -168,13 +176,15 @@ class Launcher:
         if self._padded_size:
             values = values[: self._size].reshape(self._shape)
         # Nothing else holds a large result, so PyTorch may have its memory.
-        is_large = values.size > _PADDED_SIZES[-1]
+        is_large = values.size > _PADDED_SIZES[-1] and not self._on_accelerator
         tensor = torch.from_dlpack(output) if is_large else torch.from_numpy(values.copy())
         return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
     def __call__(self, session: Session, hosts: Sequence[Any]) -> Any:
         kernel = self.kernel
-        outputs = kernel(session, list(map(self._staged, hosts, self._places)))
+        outputs = kernel(
+            session, [self._staged(session, *pair) for pair in zip(hosts, self._places)]
+        )
         return kernel.structure.unflatten(map(self._result, outputs, kernel.dtypes))
 
 

@@ -17,6 +17,7 @@ from .._dispatch.launch import Launch
 from .._dispatch.settings import Settings
 from .._dtypes import U32
 from .._errors import ArgumentError
+from .resident import Resident
 
 if TYPE_CHECKING:
     from .tracing import Tracing
@@ -72,6 +73,7 @@ class Session:
     scope: str = ""
     races_run: int = 0
     host: dict[str, bool] = dataclasses.field(default_factory=dict)
+    resident: Resident = dataclasses.field(default_factory=Resident)
     _follows_modules: bool = False
 
     def hosted_as(self, op_name: str) -> str | None:

@@ -21,6 +21,7 @@ from .._order.cube import contract
 from .._order.form import Cut, even_slices, refusal
 from .._order.hints import materialize
 from .._order.order import cdiv
+from .._order.platform import on_cpu
 from .._order.row_blocks import fill_rows, own_rows
 from .._order.vector import merge, sum_axis
 from .._plan.attention import cuts_by_count, span_of_share
@@ -28,8 +29,11 @@ from .._plan.cube import cube_format
 from .._plan.plan import Plan
 from ._kernels import cube_load, finish
 
-_SCORES_AT_ONCE = 2**22  # Bounds the memory, unless that leaves too few queries.
+# These bound the memory, unless that leaves too few queries.
+_SCORES_IN_CACHE = 2**22
+_SCORES_ON_A_GPU = 2**26
 _FEWEST_QUERIES = 64
+_BLOCKS_IN_A_KERNEL = 32
 
 
 class Visibility(NamedTuple):
@@ -130,7 +134,8 @@ def _merged(blocks: _Partial) -> _Partial:
 
     spans = _Partial(*(each[0] for each in by_block))
     if len(by_block.top) > 1:
-        spans, _ = lax.scan(add_block, spans, _Partial(*(each[1:] for each in by_block)))
+        later = _Partial(*(each[1:] for each in by_block))
+        spans, _ = lax.scan(add_block, spans, later, unroll=1 if on_cpu() else _BLOCKS_IN_A_KERNEL)
     if spans.top.shape[-3] == 1:
         return _Partial(*(each[..., 0, :, :] for each in spans))
     top = jnp.max(spans.top, -3, keepdims=True)
@@ -212,7 +217,8 @@ def attend(
         statistics = [jnp.broadcast_to(pin(each), (*result.shape[:-1], 1)) for each in total[:2]]
         return jnp.concatenate([to_float32(narrow(result, q.dtype)), *statistics], -1)
 
-    most = max(_FEWEST_QUERIES, _SCORES_AT_ONCE // (math.prod(batch) * keys))
+    scores_at_once = _SCORES_IN_CACHE if on_cpu() else _SCORES_ON_A_GPU
+    most = max(_FEWEST_QUERIES, scores_at_once // (math.prod(batch) * keys))
     chunk = cdiv(queries, cdiv(queries, most))
     result = Spec((*batch, *plan.output.shape[-2:]), plan.output.dtype)
     return fill_rows(functools.partial(over_chunk, chunk), result, chunk)
