@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from harness import A2, Function
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
-from programs import SMALL_MODEL, llama
+from small_model import SMALL_MODEL, llama
 
 import jnpu
 from jnpu import ops

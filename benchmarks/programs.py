@@ -3,7 +3,6 @@
 import functools
 import subprocess
 import sys
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,13 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from harness import A2, Function, fastest, jitted, normal, report, seconds
 from jax import Array, lax
+from small_model import SMALL_MODEL, llama
 
 import jnpu
-
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-import llama
-
-SMALL_MODEL = llama.Config(layers=30, width=576, hidden=1536, heads=9, kv_heads=3, vocabulary=49152)
 
 _TIME_THE_IMPORT = """
 import time, jax, jax.numpy
@@ -116,3 +111,29 @@ def startup() -> None:
     print(f"import jnpu after jax: {imported:.3f} s")
     demo = seconds(lambda: _python("-m", "jnpu", "demo"))
     print(f"jnpu demo: {demo:.1f} s")
+
+
+_FIRST_CALL = """
+import resource, sys, time, jax, jax.numpy as jnp, jnpu
+def model(weights, x):
+    for w in weights:
+        x = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6)
+        x = x + jnp.tanh(x @ w)
+    return x
+weights = [jnp.ones((64, 64), "bfloat16")] * int(sys.argv[1])
+start = time.perf_counter()
+jnpu.emulate(model, jnpu.Device("ascend910b", 1))(weights, weights[0][:8]).block_until_ready()
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+"""
+
+
+def first_call() -> None:
+    """An eager `emulate` of unrolled layers, each time in a new process."""
+    times = {}
+    for layers in (6, 60, 200):
+        command = [sys.executable, "-c", _FIRST_CALL, str(layers)]
+        times[layers], megabytes = map(float, subprocess.check_output(command).split())
+        ratio = times[layers] / times[6]
+        print(
+            f"{layers:3} layers: {times[layers]:5.2f} s, {ratio:.1f}x that of 6, {megabytes:.0f} MB"
+        )

@@ -8,11 +8,13 @@ figures.
 
 import sys
 
+import gpu_passes
 import jax
 import programs
 import pytorch
 import serving
 import single_ops
+import values
 import ways
 
 GROUPS = {
@@ -26,6 +28,9 @@ GROUPS = {
     "races": programs.races,
     "ways": ways.ways,
     "pytorch": pytorch.pytorch,
+    "values": values.values,
+    "first_call": programs.first_call,
+    "gpu_passes": gpu_passes.gpu_passes,
     "startup": programs.startup,
 }
 

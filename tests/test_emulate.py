@@ -8,12 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from helpers import BF16, F32, assert_same_bits, changed, line_of, normal
+from helpers import BF16, F32, assert_same_bits, changed, line_of, normal, spec
 from jax import lax
 from jax.extend.core import Primitive
 
 import jnpu
 from jnpu import Device, emulate, ops
+from jnpu._dispatch.dispatch import dispatch
+from jnpu._dispatch.settings import Settings
+from jnpu._emulate.pieces import Cutter
+from jnpu._walk.frames import Frame
 
 TOY = Device("toy", 1)
 TOKENS = np.random.default_rng(0).integers(0, 8, 512).astype(np.int32)
@@ -413,3 +417,24 @@ def test_collectives_under_shard_map(inside):
         np.stack([np.asarray(ops.matmul(part, w, device=TOY)) * 3 * 3 for part in x]), device=TOY
     )
     assert_same_bits(results, (expected, expected))
+
+
+def test_unrolled_layers_compile_each_kernel_once_and_keep_their_bits_and_keys():
+    def model(weights, x):
+        for number in range(len(weights)):
+            x = jnp.tanh(x @ weights[number]) * (1 + number / 64)
+            x = x.at[np.arange(len(x)) % 2].add(x)
+        return x
+
+    def run(layers, wrap=lambda fn: fn, key=0):
+        args = normal(0, layers, 16, 16) / 4, normal(1, 9, 16)
+        return wrap(emulate(model, Device("toy"), key))(*args)
+
+    assert_same_bits(run(7), run(7, jax.jit))
+    assert changed(run(7), run(7, key=1)) > 0
+
+    frame = Frame(jax.make_jaxpr(model)(spec(40, 16, 16), spec(9, 16)))
+    dispatched = dispatch(frame, Settings.of(Device("toy")))
+    pieces = Cutter(dispatched).cut(dispatched.program)
+    matmuls = [piece.run for piece in pieces if piece.program.steps[0].node.name == "dot_general"]
+    assert (len(matmuls), len(set(matmuls))) == (40, 1)

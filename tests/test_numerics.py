@@ -150,3 +150,27 @@ def test_the_compiler_cannot_rewrite_arithmetic():
     emulated = jax.jit(jnpu.emulate(expressions(jnp), KEEPS))
     assert_same_bits(emulated(a, b, c), expressions(np)(a, b, c))
     assert (bits(jax.jit(expressions(jnp))(a, b, c)[1]) != bits(a / 3.0)).any()
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul"])
+@pytest.mark.parametrize("flush", [False, True])
+def test_float32_arithmetic_is_exact_round_the_smallest_normal(name, flush):
+    rng = np.random.default_rng(0)
+    count = 200_000
+    a = random_bits(0, count, "u4") & np.uint32(0x807F_FFFF) | (
+        rng.integers(0, 32, count, "u4") << 23
+    )
+    a = np.concatenate([a.view(F32), random_bits(1, count, F32)])
+    with np.errstate(all="ignore"):
+        near = (2.0**-126 / a.astype(float)).astype(F32) if name == "mul" else -a
+        b = (near.view("u4") + rng.integers(0, 3, len(a), "u4") - np.uint32(1)).view(F32)
+        a, b = np.tile(a, 3), np.concatenate([b, a[::-1], np.roll(a, 1)])
+        function = {"add": np.add, "sub": np.subtract, "mul": np.multiply}[name]
+        expected = function(a, b)
+        if flush:
+            flushed = [
+                np.where(np.abs(x) < 2.0**-126, np.copysign(F32.type(0), x), x) for x in (a, b)
+            ]
+            expected = reference.rounded(function, *flushed)
+    device = jnpu.Device("ascend950" if flush else "ascend910b")
+    assert_same_bits(getattr(jnpu.ops, name)(a, b, device=device), reference.store(expected, F32))

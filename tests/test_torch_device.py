@@ -372,3 +372,25 @@ def test_pytorchs_own_samples_agree_or_are_refused():
     found = torch_op_db.sweep(torch_op_db.op_db[::5])
     assert set(found) == {"agrees", "refused"}, {k: v for k, v in found.items() if k != "agrees"}
     assert len(found["agrees"]) > 4 * len(found["refused"])
+
+
+def test_weights_stay_on_an_accelerator_until_they_are_written(card, monkeypatch):
+    from jnpu._torch import kernels, resident
+
+    uploads = []
+    put = resident.jax.device_put
+    monkeypatch.setattr(resident, "has_accelerator", lambda: True)
+    monkeypatch.setattr(
+        resident.jax, "device_put", lambda x, **options: uploads.append(x.size) or put(x, **options)
+    )
+    kernels._launcher_for.cache_clear()
+    card("ascend910b", level=3)
+    layer, x = torch.nn.Linear(256, 128, bias=False).npu(), npu(normal(0, 2, 256))
+    with torch.no_grad():
+        first, second = host(layer(x)), host(layer(x))
+        assert uploads.count(256 * 128) == 1
+        layer.weight.data[0].mul_(2)
+        third = host(layer(x))
+    kernels._launcher_for.cache_clear()
+    assert_same_bits(first, second)
+    assert_same_bits(third[:, 0], 2 * first[:, 0])

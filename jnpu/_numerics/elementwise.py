@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._dtypes import BOOL, F16, F32, F64, FLOAT8, FLOATS, is_float
-from . import double, elementary, formats, special
+from . import double, elementary, formats, single, special
 from .rounding import (
     Mode,
     bits,
@@ -66,6 +66,12 @@ FUNCTIONS: dict[str, Function] = {
 _FLAT_AT_ZERO = ("exp", "exp2", "logistic", "cosh", "erfc")
 """Whether the host flushes a subnormal operand of these makes no difference."""
 
+_KEEPING_SUBNORMALS: dict[str, Function] = {
+    "add": single.add,
+    "sub": single.subtract,
+    "mul": single.multiply,
+}
+
 _DOUBLE: dict[str, Function] = {
     "add": double.add,
     "sub": lambda a, b: double.add(a, -b),
@@ -104,6 +110,10 @@ def apply(name: str, *operands: Array, dtype: np.dtype, mode: Mode) -> Array:
 def _in_float32(name: str, operands: Sequence[Array], mode: Mode) -> Array:
     if _hosts_agree_in_float32(name, operands, mode):
         return flush(ARITHMETIC[name](*_broadcast([widen_flushed(x) for x in operands])))
+    if name == "mul" and mode.flush:
+        return single.multiply_flushed(*_broadcast([widen_flushed(x) for x in operands]))
+    if name in _KEEPING_SUBNORMALS:
+        return _KEEPING_SUBNORMALS[name](*_broadcast([to_float32(x) for x in operands]))
     if name in _FLAT_AT_ZERO:
         widened = [to_float32(operands[0]).astype(F64)]
     else:
@@ -172,13 +182,13 @@ def round_to_integer(x: Array, how: str) -> Array:
 def _cast_to_float(x: Array, dtype: np.dtype, saturate: bool) -> Array:
     if dtype == F64:
         return pin(to_float64(x)) if is_float(x.dtype) else x.astype(F64)
-    single = round_float64(x) if x.dtype == F64 else to_float32(x)
+    value = round_float64(x) if x.dtype == F64 else to_float32(x)
     if dtype in FLOATS:
-        return narrow(single, dtype, saturate)
+        return narrow(value, dtype, saturate)
     if dtype in FLOAT8:
-        return formats.encode(single, formats.named(dtype.name), saturate=False)
+        return formats.encode(value, formats.named(dtype.name), saturate=False)
     # The barrier keeps the compiler from skipping a round trip through an 8-bit float.
-    return lax.optimization_barrier(pin(single).astype(dtype))
+    return lax.optimization_barrier(pin(value).astype(dtype))
 
 
 def cast(x: Array, dtype: np.dtype, saturate: bool = False) -> Array:

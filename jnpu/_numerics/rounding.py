@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from .._dtypes import BF16, E4M3, E5M2, F16, F32, F64, FLOAT8, I32, U16, U32, is_float
+from .._dtypes import BF16, E4M3, E5M2, F16, F32, F64, FLOAT8, I8, I16, I32, U16, U32, is_float
 
 TINY = 2.0**-126
 """The smallest normal float32 and bfloat16."""
@@ -106,36 +106,30 @@ def to_float32(x: Array) -> Array:
         pattern = bits(x).astype(U32)
         return from_bits(lax.shift_left(pattern, np.uint32(16)), F32)
     if x.dtype == F16:
-        return _from_half(bits(x).astype(U32))
+        return _widened(from_bits(x, I16).astype(I32) << 13)
     if x.dtype == E5M2:
-        return _from_half(bits(x).astype(U32) << 8)
-    if x.dtype == E4M3:
-        return _from_e4m3(bits(x).astype(U32))
+        return _widened(from_bits(x, I8).astype(I32) << 21)
+    if x.dtype == E4M3:  # It has no infinity, so its highest exponent is an ordinary one.
+        word = from_bits(x, I8).astype(I32) << 20
+        finite = _widened(word & np.int32(~0x0800_0000), bias=7)
+        return choose((word & 0x07F0_0000) == 0x07F0_0000, np.nan, finite)
     return x.astype(F32)
 
 
-def _from_e4m3(pattern: Array) -> Array:
-    magnitude = pattern & 0x7F
-    normal = (magnitude << 20) + np.uint32((127 - 7) << 23)
-    # A subnormal's bits count units of 2**-9.
-    subnormal = bits(from_bits(magnitude, I32).astype(F32) * np.float32(2.0**-9))
-    unsigned = choose(magnitude < 8, subnormal, choose(magnitude == 0x7F, _QUIET_NAN[F32], normal))
-    return from_bits(unsigned | (pattern & 0x80) << 24, F32)
-
-
-def _from_half(pattern: Array) -> Array:
-    """The float32 value of a float16's bits, which are held in uint32.
+def _widened(word: Array, bias: int = 15) -> Array:
+    """`word` holds a short float's sign, and its mantissa and 5 bits of exponent as a float32 does.
 
     XLA's own float16 conversions fail to link on CPUs that lack the instruction.
     """
-    magnitude = pattern & 0x7FFF
-    not_finite = magnitude >= _INFINITY[F16]
-    normal = choose(not_finite, (magnitude << 13) | _EXPONENT, (magnitude << 13) + _HALF_BIAS)
-    # A subnormal's bits count units of 2**-24.
-    subnormal = bits(from_bits(magnitude, I32).astype(F32) * np.float32(2.0**-24))
-    unsigned = choose(magnitude < 0x400, subnormal, normal)
-    sign = (pattern & 0x8000) << 16
-    return from_bits(unsigned | sign, F32)
+    # With the exponent's upper bits set, inf and NaN fall into place, and nothing is subnormal.
+    raised = from_bits(word | 0x7000_0000, F32)
+    # A subnormal has no leading 1, and the scale of the next exponent. This keeps a zero's sign.
+    sign = word & np.int32(-(2**31))
+    fraction = raised - from_bits(sign | 0x7000_0000, F32)
+    subnormal = from_bits(from_bits(fraction + fraction, I32) | sign, F32)
+    return choose((word & 0x0F80_0000) == 0, subnormal, raised) * F32.type(
+        2.0 ** (127 - 224 - bias)
+    )
 
 
 def _to_half(pattern: Array) -> Array:

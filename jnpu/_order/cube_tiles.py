@@ -54,8 +54,9 @@ def by_blocks(
     walk = Walk.of_schedule(schedule)
     if not schedule.uniform:  # Tiles reach the end of K in different passes.
         walk = walk.in_whole_windows()
-    a = pad_axis(a, -1, walk.edges[-1])
-    b = pad_axis(b, -1 if transposed else -2, walk.edges[-1])
+    if walk.edges[-1] > schedule.terms:  # Whatever is fused with a pad runs one element at a time.
+        a = pad_axis(materialize(a), -1, walk.edges[-1])
+        b = pad_axis(materialize(b), -1 if transposed else -2, walk.edges[-1])
     can_be_tiny = bias is not None or not {a.dtype, b.dtype} <= {F16, *FLOAT8}
 
     has_long_steps = walk.step >= WINDOW and not walk.ragged

@@ -1,4 +1,4 @@
-"""Runs a kernel over a few rows at a time, so that what it stores between its passes stays small."""
+"""Runs a kernel over a few rows at a time, so that what it stores between passes stays small."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,12 +7,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._dtypes import I32, Spec
-from .._numerics.rounding import bits, from_bits
+from .._numerics.rounding import from_bits
 from .hints import materialize, read_slice
 from .order import cdiv
 from .platform import on_cpu
 
-_IN_CACHE = 2**19  # Elements.
+# In elements. Up to the second, whole arrays cost less than putting blocks together would.
+_IN_CACHE = 2**20
+_WORTH_BLOCKS = 2**22
 
 
 def fill_rows(
@@ -23,16 +25,18 @@ def fill_rows(
     if height == rows:
         return compute(jnp.zeros((), I32))
 
+    # XLA updates a narrow float in place only as an integer.
+    stored = result.dtype if result.dtype.itemsize >= 4 else f"uint{8 * result.dtype.itemsize}"
+
     def fill_one(number: Array, out: Array) -> Array:
         first = jnp.minimum(number.astype(I32) * height, rows - height)
-        # As integers, which XLA updates in place whatever their width.
-        block = materialize(bits(compute(first)))
+        block = materialize(from_bits(compute(first), stored))
         return lax.dynamic_update_slice_in_dim(
             out, block, first, axis, allow_negative_indices=False
         )
 
-    empty = lax.empty(result.shape, f"uint{8 * result.dtype.itemsize}")
-    return from_bits(lax.fori_loop(0, cdiv(rows, height), fill_one, empty), result.dtype)
+    filled = lax.fori_loop(0, cdiv(rows, height), fill_one, lax.empty(result.shape, stored))
+    return from_bits(filled, result.dtype)
 
 
 def own_rows(x: Array, first: Array, height: int, axis: int = -2) -> Array:
@@ -51,7 +55,7 @@ def in_row_blocks(
     """`kernel(*operands)`, in which rows do not meet. The `result` is that of one launch."""
     shape = lax.broadcast_shapes(*(x.shape for x in operands))
     blocks = cdiv(math.prod(shape), _IN_CACHE)
-    if not on_cpu() or blocks <= 2 or len(result.shape) < -axis:
+    if not on_cpu() or math.prod(shape) <= _WORTH_BLOCKS or len(result.shape) < -axis:
         return kernel(*operands)
     height = cdiv(shape[axis], blocks)
     launches = shape[: -len(result.shape)]

@@ -8,6 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._dtypes import I32
+from .._numerics.rounding import bits, from_bits
+from .hints import materialize
+
 
 class Window(NamedTuple):
     """How a window slides along one axis."""
@@ -50,3 +54,28 @@ def patches(x: Array, axes: Sequence[int], windows: Sequence[Window], fill: floa
         taken = jnp.take(x, offsets.astype(np.int32), axis, mode="clip")
         x = jnp.moveaxis(taken, axis + 1, -1)
     return x.reshape(*shape, math.prod(window.size for window in windows))
+
+
+def patch_rows(x: Array, windows: Sequence[Window]) -> Array:
+    """`x[..., *space, C]` as `[..., places, window * C]`, by one gather of whole channel runs."""
+    count = len(windows)
+    leading, space, channels = x.shape[: -count - 1], x.shape[-count - 1 : -1], x.shape[-1]
+    padding = [(0, 0, 0)] * len(leading)
+    padding += [(*window.padding, window.input_dilation - 1) for window in windows]
+    # As integers, which XLA moves without widening them.
+    patterns = materialize(bits(x))
+    padded = materialize(lax.pad(patterns, patterns.dtype.type(0), [*padding, (0, 0, 0)]))
+
+    corners, offsets = np.zeros(1, I32), np.zeros(1, I32)
+    for window, length, size in zip(windows, space, padded.shape[len(leading) :]):
+        own_corners = np.arange(window.count(length), dtype=I32) * window.stride
+        corners = np.add.outer(corners * size, own_corners).ravel()
+        offsets = np.add.outer(
+            offsets * size, np.arange(window.size, dtype=I32) * window.dilation
+        ).ravel()
+    shape = (*leading, len(corners), len(offsets) * channels)
+    if not padded.size or 0 in shape:
+        return jnp.zeros(shape, x.dtype)
+    flat = padded.reshape(*leading, -1, channels)
+    taken = jnp.take(flat, jnp.add(corners[:, None], offsets[None]), -2, mode="clip")
+    return from_bits(materialize(taken), x.dtype).reshape(shape)

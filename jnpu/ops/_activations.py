@@ -36,6 +36,8 @@ _GELU_CUBE = 0.044715
 class Pointwise(Op):
     """A formula of float32 operations, rounded to the first operand's dtype at the end."""
 
+    fused_derivative = True
+
     @abc.abstractmethod
     def route(self, device: Device, x: Spec) -> Route: ...
 

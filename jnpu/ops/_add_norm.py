@@ -40,6 +40,7 @@ class AddRmsNorm(Op):
     gives_scale: bool = False
 
     name = "add_rms_norm"
+    fused_derivative = True
     takes_key = True  # For the gradient of gamma.
 
     def check(self, device: Device, operands: Specs) -> Signature:

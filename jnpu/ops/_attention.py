@@ -47,6 +47,7 @@ class Attention(Op):
 
     name = "attention"
     multiplies = True
+    fused_derivative = True
 
     def check(self, device: Device, operands: Specs) -> Signature:
         q, k, v = operands[:3]

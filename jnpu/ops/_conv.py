@@ -1,6 +1,7 @@
 """Convolution, as a matmul over patches."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,7 +17,10 @@ from .._dtypes import F32, Spec, as_dtype
 from .._errors import ArgumentError, whole_number
 from .._order.additions import load_term
 from .._order.cube import contract
-from .._order.windows import Window, dilated, patches
+from .._order.order import cdiv
+from .._order.platform import on_cpu
+from .._order.row_blocks import fill_rows, own_rows
+from .._order.windows import Window, dilated, patch_rows
 from .._plan.cube import cube_format
 from .._plan.matmul import conv_stage
 from .._plan.plan import Plan, Signature, Stage
@@ -37,6 +41,10 @@ class Groups(NamedTuple):
 
     features: int
     samples: int = 1
+
+
+_PATCHES_ON_A_CPU = 2**22  # Elements.
+_PATCHES_ELSEWHERE = 2**27
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,16 +106,27 @@ class Conv(Op):
         dtype = promote(x.dtype, w.dtype)
         load = cube_load(plan.device, cube_format("conv2d", dtype, plan.device), dtype)
         store = cube_store(plan.device, "conv2d", dtype)
-        space_axes = range(x.ndim - self.core + 1, x.ndim - 1)
-        rows = patches(x, space_axes, self.windows).mT  # [..., N, *places, window, C]
         outputs = plan.output.shape[-self.core :]
-        rows = rows.reshape(*x.shape[: -self.core], math.prod(outputs[:-1]), stage.terms)
         w = w.reshape(*w.shape[: -self.core], stage.terms, w.shape[-1])
         bias = None
         if added:
             bias = store(load_term(added[0])).reshape(*added[0].shape[: -self.core], 1, -1)
-        product = contract(rows, w, stage, load, bias=bias, key=key)
-        return finish(plan, store(product)).reshape(product.shape[:-2] + outputs)
+
+        def of_samples(count: int, first: Array) -> Array:
+            rows = patch_rows(own_rows(x, first, count, -self.core), self.windows)
+            rows = rows.reshape(*rows.shape[:-3], count * rows.shape[-2], stage.terms)
+            product = contract(rows, w, stage, load, bias=bias, key=key)
+            return finish(plan, store(product)).reshape(*product.shape[:-2], count, *outputs[1:])
+
+        # The patches are several times as large as the input, so a few samples go at a time.
+        samples = outputs[0]
+        elements = math.prod(x.shape[: -self.core]) * math.prod(outputs[:-1]) * stage.terms
+        count = cdiv(
+            samples, max(1, cdiv(elements, _PATCHES_ON_A_CPU if on_cpu() else _PATCHES_ELSEWHERE))
+        )
+        launches = broadcast(*(each.shape[: -self.core] for each in operands))
+        result = Spec((*launches, *outputs), plan.output.dtype)
+        return fill_rows(functools.partial(of_samples, count), result, count, -self.core)
 
     def jvp(self, context: Context, result: Array, operands: Arrays, tangents: Tangents) -> Array:
         return product_tangent(self, context, result, operands, tangents)

@@ -11,9 +11,11 @@ from jax import Array, lax
 
 from .._axes import Axes
 from .._chips.device import Device
-from .._dtypes import FLOATS, Spec, is_inexact
+from .._dtypes import F32, FLOATS, Spec, is_inexact
 from .._errors import UnmodelledOpError
 from .._numerics import elementwise
+from .._numerics.rounding import Mode
+from .._numerics.tables import tabulated
 from .._order.hints import materialize
 from .._plan.plan import Plan, Signature
 from .._plan.routing import route_cast, route_op
@@ -40,6 +42,10 @@ _OPERATORS = {"div": "real_div", "logistic": "sigmoid", "fma": "mul"}
 _OPERATORS |= {name: name for name in _OWN_OPERATORS}
 
 
+def _of_one(x: Array, name: str, dtype: np.dtype, mode: Mode) -> Array:
+    return elementwise.apply(name, x, dtype=dtype, mode=mode)
+
+
 @dataclasses.dataclass(frozen=True)
 class Elementwise(Op):
     """A function of `_numerics.elementwise`, or "cast".
@@ -47,11 +53,13 @@ class Elementwise(Op):
     Attributes:
         reduction: the name of the sum that a broadcast operand's gradient takes. It may race, which
             is why this op carries a key.
+        fused: as in `Context`.
     """
 
     name: str
     dtype: np.dtype
     reduction: str = "sum"
+    fused: bool = False
 
     takes_key = True
 
@@ -78,7 +86,12 @@ class Elementwise(Op):
         mode = engine_mode(plan)
         if self.name == "cast":
             return elementwise.cast(operands[0], self.dtype, mode.saturate)
-        result = elementwise.apply(self.name, *operands, dtype=self.dtype, mode=mode)
+        if self.fused:
+            mode = mode._replace(flush=True)
+        if len(operands) == 1:
+            result = tabulated(_of_one, operands[0], self.name, self.dtype, mode)
+        else:
+            result = elementwise.apply(self.name, *operands, dtype=self.dtype, mode=mode)
         # Fused, a long function is copied into each consumer, and a chain of short ones stalls the
         # CPU. But each kernel costs compile time, which short ones repay only on large arrays.
         if self.name in _SHORT_FUNCTIONS and result.size < _WORTH_A_KERNEL:
@@ -86,13 +99,14 @@ class Elementwise(Op):
         return materialize(result)
 
     def jvp(self, context: Context, result: Array, operands: Arrays, tangents: Tangents) -> Array:
-        return tangent_of(context, self.name, result, operands, tangents)
+        return tangent_of(context._replace(fused=self.fused), self.name, result, operands, tangents)
 
     def transpose(
         self, context: Context, cotangent: Array, position: int, operands: Sequence[Any]
     ) -> Array:
         from ._sum import unbroadcast  # A sum's derivative is written in this op, and the reverse.
 
+        context = context._replace(fused=self.fused)
         if self.name in ("mul", "div"):
             cotangent = compute(context, self.name, cotangent, operands[1 - position])
         elif self.name == "sub" and position == 1:
@@ -109,16 +123,48 @@ def compute(
         lax.full((1,) * like.ndim, x, like.dtype) if isinstance(x, int | float) else x
         for x in operands
     ]
-    return Elementwise(name, dtype or like.dtype)(context.without_key(), *arrays)
+    op = Elementwise(name, dtype or like.dtype, fused=context.fused and name != "cast")
+    return op(context.without_key(), *arrays)
 
 
 def cast(context: Context, x: Array, dtype: np.dtype) -> Array:
     return x if x.dtype == dtype else compute(context, "cast", x, dtype=dtype)
 
 
+@dataclasses.dataclass(frozen=True)
+class Broadcast(Op):
+    """Gives its first operand the shape of its second, whose values it ignores."""
+
+    name = "broadcast"
+
+    def check(self, device: Device, operands: Specs) -> Signature:
+        dtype = operands[0].dtype
+        output = Spec(broadcast(*(x.shape for x in operands)), dtype)
+        return Signature(output, route_cast(F32, F32, device))
+
+    def retyped(self, dtype: np.dtype) -> Op | None:
+        return None
+
+    def axes(self, operands: Specs) -> Axes:
+        return Axes.aligned([len(x.shape) for x in operands])
+
+    def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
+        return materialize(operands[0])  # Or else it would be computed for each copy.
+
+    def jvp(self, context: Context, result: Array, operands: Arrays, tangents: Any) -> Array:
+        return self(context, tangents[0], operands[1])
+
+    def transpose(
+        self, context: Context, cotangent: Array, position: int, operands: Sequence[Any]
+    ) -> Array:
+        from ._sum import unbroadcast  # As above.
+
+        return unbroadcast(context, cotangent, operands[0])
+
+
 def spread(context: Context, x: Array, shape: tuple[int, ...]) -> Array:
     """Broadcasts a tangent. Transposing a plain broadcast would leave a sum to the host."""
-    return x if x.shape == shape else compute(context, "mul", x, jnp.ones(shape, x.dtype))
+    return x if x.shape == shape else Broadcast()(context, x, jnp.zeros(shape, bool))
 
 
 def add_tangents(context: Context, like: Array, *tangents: Array | None) -> Array:

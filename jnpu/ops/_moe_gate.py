@@ -42,6 +42,7 @@ class Scores(Op):
     eps: float = 0.0
 
     name = "moe_gate"
+    fused_derivative = True
 
     def check(self, device: Device, operands: Specs) -> Signature:
         (x,) = operands

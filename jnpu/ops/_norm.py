@@ -15,6 +15,7 @@ from .._errors import ArgumentError
 from .._numerics.elementwise import fused
 from .._order.additions import load_term
 from .._order.hints import materialize
+from .._order.row_blocks import in_row_blocks
 from .._order.vector import sum_axis
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.promises import Claim
@@ -53,6 +54,7 @@ class Norm(Op):
     eps: float
     gives_scale: bool = False
 
+    fused_derivative = True
     takes_key = True  # For the gradient of gamma.
 
     @property
@@ -77,8 +79,9 @@ class Norm(Op):
         return Axes.aligned([len(operand.shape) for operand in operands], [-1])
 
     def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
-        stored, gamma, *beta = operands
+        return in_row_blocks(functools.partial(self._of_rows, plan), operands, plan.output)
 
+    def _of_rows(self, plan: Plan, stored: Array, gamma: Array, *beta: Array) -> Array:
         def row_mean(terms: Array, stage: Stage) -> Array:
             return scale_by_count(sum_axis(terms, -1, stage.form)[..., None], stage.terms)
 
@@ -120,7 +123,9 @@ class Norm(Op):
             terms.append(mul(mul(across_the_row, scale), gamma))
         if dgamma is not None:
             reduction = "sum" if self.centres else "rms_norm_backward"
-            terms.append(Elementwise("mul", F32, reduction)(context, widened(dgamma), unit))
+            terms.append(
+                Elementwise("mul", F32, reduction, fused=True)(context, widened(dgamma), unit)
+            )
         return cast(context, add_tangents(context, widened(result), *terms), result.dtype)
 
 

@@ -38,11 +38,17 @@ Tangents = Sequence[Array | None]
 
 
 class Context(NamedTuple):
-    """Where an op runs: the device, how many leading axes are mapped, and the run's uint32 key."""
+    """Where an op runs: the device, how many leading axes are mapped, and the run's uint32 key.
+
+    Attributes:
+        fused: whether its elementwise steps are parts of one kernel on a card, as are those of a
+            fused op's derivative. They then flush subnormals.
+    """
 
     device: Device
     mapped: int = 0
     key: Array | None = None
+    fused: bool = False
 
     def without_key(self) -> "Context":
         return self._replace(key=None)
@@ -60,6 +66,7 @@ class Op(abc.ABC):
         linear: whether its result is a plain sum of its terms, which can therefore cancel.
         orders_its_outputs: whether its stages say in which order each output is added. A scatter's
             cannot: that depends on its indices.
+        fused_derivative: whether a card runs its derivative as one kernel too.
         masked_term: the value of an operand's element that leaves the result as it is.
     """
 
@@ -69,6 +76,7 @@ class Op(abc.ABC):
     multiplies: ClassVar[bool] = False
     linear: ClassVar[bool] = False
     orders_its_outputs: ClassVar[bool] = True
+    fused_derivative: ClassVar[bool] = False
     masked_term: ClassVar[float] = 0
 
     if TYPE_CHECKING:  # A field of some ops, and a constant of others.
@@ -257,7 +265,7 @@ def _jvp(primals: Arrays, tangents: Sequence[Any], **params: Any) -> tuple[Array
     ]
     tangent = None
     if is_inexact(result.dtype) and any(one is not None for one in given):
-        tangent = op.jvp(context, result, operands, given)
+        tangent = op.jvp(context._replace(fused=op.fused_derivative), result, operands, given)
     if tangent is None:
         return result, ad.Zero(jax.typeof(result).to_tangent_aval())
     return result, tangent

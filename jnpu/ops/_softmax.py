@@ -1,6 +1,7 @@
 """Softmax: a fused float32 kernel that keeps a row on one core and rounds once."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -16,6 +17,7 @@ from .._numerics.elementwise import decay, fused
 from .._numerics.rounding import round_sum
 from .._order.additions import load_term, loaded
 from .._order.hints import materialize
+from .._order.row_blocks import in_row_blocks
 from .._order.vector import sum_axis
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.promises import Claim
@@ -41,6 +43,7 @@ class Softmax(Op):
     axis: int
     in_attention_backward: bool = False
 
+    fused_derivative = True
     masked_term = -math.inf
 
     def check(self, device: Device, operands: Specs) -> Signature:
@@ -66,7 +69,11 @@ class Softmax(Op):
         return self, [Spec(operands[0].shape, F32)]
 
     def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
-        (x,) = operands
+        if self.axis != -1:
+            return self._of_rows(plan, operands[0])
+        return in_row_blocks(functools.partial(self._of_rows, plan), operands, plan.output)
+
+    def _of_rows(self, plan: Plan, x: Array) -> Array:
         top = materialize(jnp.max(x, self.axis, keepdims=True))
         weights = materialize(decay(x, top))
         row_sum = sum_axis(weights, self.axis, plan.stages[0].form, load=loaded)

@@ -22,10 +22,10 @@ from .._plan.plan import Plan, Signature, Stage
 from .._plan.promises import Claim
 from .._plan.reductions import atomic_stage, sum_stage
 from .._plan.routing import route_op
-from ._call import Key, call_op, checked_axis
-from ._elementwise import cast, compute
+from ._call import Key, call_op, checked_axis, with_rank
+from ._elementwise import cast, compute, spread
 from ._kernels import finish, lie_last, require_modelled, scale_by_count, sum_dtype
-from ._op import Arrays, Context, Op, Specs
+from ._op import Arrays, Context, Op, Specs, broadcast
 
 # A window has its own short sum, and a norm's statistics are judged with the norm.
 _FIXED_BY_THEIR_KERNELS = ("avg_pool", "norm_statistics")
@@ -130,9 +130,9 @@ class Sum(Op):
     ) -> Array:
         (x,) = operands
         count = jnp.asarray(self._count(x) if self.name == "mean" else 1).astype(F32)
-        shares = jnp.broadcast_to(compute(Context(context.device), "div", 1.0, count), x.shape)
-        spread = compute(context, "mul", cast(context, cotangent, F32), shares)
-        return unbroadcast(context, spread, x)
+        share = compute(Context(context.device), "div", 1.0, count)
+        scaled = compute(context, "mul", cast(context, cotangent, F32), with_rank(share, x.ndim))
+        return unbroadcast(context, spread(context, scaled, broadcast(scaled.shape, x.shape)), x)
 
 
 def sum_over(
