@@ -19,6 +19,9 @@ from ._chips.soc import Soc as Soc
 from ._compare import Comparison as Comparison
 from ._compare import compare as compare
 from ._dtypes import asarray as asarray
+from ._dumps.replay import replay as replay
+from ._dumps.verdicts import Replay as Replay
+from ._dumps.verdicts import ReplayedCall as ReplayedCall
 from ._emulate.transform import emulate as emulate
 from ._errors import ArgumentError as ArgumentError
 from ._errors import ChipError as ChipError

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import sys
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 
 from ._dtypes import Spec, is_float
 from ._errors import ArgumentError
+from ._from_torch import torch_side
 from ._leaf_order import has_own_order, leaves_in_order
 
 PyTree: TypeAlias = Any
@@ -18,7 +20,7 @@ PyTree: TypeAlias = Any
 _CHUNK = 2**18  # Keeps the float64 temporaries in cache.
 
 
-class _Products(NamedTuple):
+class Products(NamedTuple):
     """The dot products from which a cosine is found. Those of two pieces add up."""
 
     xy: float
@@ -26,7 +28,7 @@ class _Products(NamedTuple):
     yy: float
 
     @classmethod
-    def of(cls, x: np.ndarray, y: np.ndarray) -> _Products:
+    def of(cls, x: np.ndarray, y: np.ndarray) -> Products:
         return cls(float(x @ y), float(x @ x), float(y @ y))
 
 
@@ -61,7 +63,7 @@ class Comparison:
     max_rel: float
     first_path: str | None
     first_index: tuple[int, ...] | None
-    _products: _Products
+    _products: Products
     leaves: dict[str, Comparison] = dataclasses.field(default_factory=dict)
 
     @property
@@ -102,19 +104,19 @@ class Comparison:
         return "\n".join(lines)
 
 
-def _words(x: np.ndarray) -> np.ndarray:
+def words(x: np.ndarray) -> np.ndarray:
     return x.view(f"u{x.itemsize}")
 
 
 def ulps(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """How many representable values apart the elements are. Two zeros, or two NaNs, are 0 apart."""
     if not is_float(x.dtype):
-        return _words(np.maximum(x, y)) - _words(np.minimum(x, y))
+        return words(np.maximum(x, y)) - words(np.minimum(x, y))
 
     # Without its sign, a float's bits count the representable values between it and zero.
     sign = 1 << (8 * x.itemsize - 1)
-    x_bits = _words(x).astype(np.uint64)
-    y_bits = _words(y).astype(np.uint64)
+    x_bits = words(x).astype(np.uint64)
+    y_bits = words(y).astype(np.uint64)
     x_steps = x_bits & (sign - 1)
     y_steps = y_bits & (sign - 1)
     opposite_signs = (x_bits ^ y_bits) & sign
@@ -127,9 +129,9 @@ def ulps(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.where(x_is_nan | y_is_nan, from_nan, apart)
 
 
-def _merged(parts: list[Comparison], leaves: dict[str, Comparison]) -> Comparison:
+def merged(parts: list[Comparison], leaves: dict[str, Comparison]) -> Comparison:
     first = next((part for part in parts if not part.equal), None)
-    products = _Products(
+    products = Products(
         xy=math.fsum(part._products.xy for part in parts),
         xx=math.fsum(part._products.xx for part in parts),
         yy=math.fsum(part._products.yy for part in parts),
@@ -147,23 +149,23 @@ def _merged(parts: list[Comparison], leaves: dict[str, Comparison]) -> Compariso
     )
 
 
-def _finite_products(x: np.ndarray, y: np.ndarray) -> _Products:
-    products = _Products.of(x, y)
+def _finite_products(x: np.ndarray, y: np.ndarray) -> Products:
+    products = Products.of(x, y)
     if all(map(math.isfinite, products)):
         return products  # The usual case needs no mask.
     finite = np.isfinite(x) & np.isfinite(y)
-    return _Products.of(x[finite], y[finite])
+    return Products.of(x[finite], y[finite])
 
 
 @np.errstate(all="ignore")
-def _compare_chunk(
+def compare_chunk(
     x: np.ndarray, y: np.ndarray, path: str, offset: int, shape: tuple[int, ...]
 ) -> Comparison:
     """`x` and `y` are [elements, parts], from the flat position `offset` of a leaf of `shape`."""
     x_values = x.astype(np.float64)
     y_values = y.astype(np.float64)
     products = _finite_products(x_values.ravel(), y_values.ravel())
-    differing = np.flatnonzero((_words(x) != _words(y)).any(axis=1))
+    differing = np.flatnonzero((words(x) != words(y)).any(axis=1))
     if len(differing) == 0:
         return Comparison(
             size=len(x),
@@ -203,6 +205,9 @@ def as_numbers(leaf: Any, path: str = "") -> np.ndarray:
     """A leaf as a NumPy array of numbers in the host's byte order. A PRNG key gives its words."""
     if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         leaf = jax.random.key_data(leaf)
+    torch = sys.modules.get("torch")
+    if torch and isinstance(leaf, torch.Tensor):
+        leaf = torch_side("saved").values_of(leaf)
     array = np.asarray(leaf)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
@@ -214,7 +219,7 @@ def as_numbers(leaf: Any, path: str = "") -> np.ndarray:
     return array
 
 
-def _real_parts(x: np.ndarray) -> np.ndarray:
+def real_parts(x: np.ndarray) -> np.ndarray:
     """[elements, parts], where a complex element has two parts and any other has one."""
     parts = 2 if x.dtype.kind == "c" else 1
     return x.ravel().view(x.real.dtype).reshape(-1, parts)
@@ -228,13 +233,13 @@ def _compare_leaf(x: Any, y: Any, path: str) -> Comparison:
         raise ArgumentError(
             f"Cannot compare the bits of {Spec.of(x)} and {Spec.of(y)}{where}. Cast or reshape one."
         )
-    x_parts = _real_parts(x)
-    y_parts = _real_parts(y)
+    x_parts = real_parts(x)
+    y_parts = real_parts(y)
     chunks = []
     for start in range(0, x.size, _CHUNK):
         chunk = slice(start, start + _CHUNK)
-        chunks.append(_compare_chunk(x_parts[chunk], y_parts[chunk], path, start, x.shape))
-    return _merged(chunks, leaves={})
+        chunks.append(compare_chunk(x_parts[chunk], y_parts[chunk], path, start, x.shape))
+    return merged(chunks, leaves={})
 
 
 def _same_static(x: Any, y: Any) -> bool:
@@ -254,7 +259,7 @@ def compare(x: PyTree, y: PyTree) -> Comparison:
     bfloat16 matmul changes very few outputs. `jnpu.audit` compares the orders themselves.
 
     Args:
-        x: an array, a number, or a pytree of them.
+        x: an array, a torch tensor on any device, a number, or a pytree of them.
         y: another, with the same structure, shapes and dtypes.
 
     Example:
@@ -285,4 +290,4 @@ def compare(x: PyTree, y: PyTree) -> Comparison:
         if not _same_static(left[path], right[path])
     }
     is_bare_array = paths == [""]
-    return _merged(list(leaves.values()), leaves={} if is_bare_array else leaves)
+    return merged(list(leaves.values()), leaves={} if is_bare_array else leaves)

@@ -20,6 +20,8 @@ class _Child(NamedTuple):
 
 def _children(node: Any) -> list[_Child] | None:
     """One level of a pytree, with a mapping's items as they were inserted. None for a leaf."""
+    if isinstance(node, Mapping) and jax.tree_util.all_leaves([node]):
+        node = dict(node)  # A class that JAX does not know, such as a model's output.
     entries = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
     if any(not path for path, _ in entries):
         return None
@@ -35,8 +37,9 @@ def _sorted_as_text(children: list[_Child]) -> bool:
     return names == sorted(names)
 
 
-def _numbers_by_value(child: _Child) -> list[str | int]:
-    pieces = re.split(r"(\d+)", child.name)  # Text and digits take turns, from text.
+def numbers_by_value(name: str) -> list[str | int]:
+    """A sort key that puts `layers.2` before `layers.10`."""
+    pieces = re.split(r"(\d+)", name)  # Text and digits take turns, from text.
     return [int(piece) if piece.isdecimal() else piece for piece in pieces]
 
 
@@ -55,6 +58,6 @@ def leaves_in_order(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, tree
         return
     if _sorted_as_text(children):
-        children.sort(key=_numbers_by_value)
+        children.sort(key=lambda child: numbers_by_value(child.name))
     for child in children:
         yield from leaves_in_order(child.value, path + child.step)

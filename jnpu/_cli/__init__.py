@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from .._errors import Error
 from .._levels import measure_levels
-from . import audit, chips, dumps, run, selfcheck, streams
+from . import audit, chips, dumps, replay, run, selfcheck, streams
 from .arguments import add_device_options, add_soc_option, soc_from
 from .status import Status
 
@@ -47,8 +47,12 @@ def _parser() -> argparse.ArgumentParser:
     audit.add_options(command)
     add_device_options(command)
 
-    command = add("compare", dumps.run, "compare two .npy, .npz or .safetensors dumps bit for bit")
-    command.add_argument("files", nargs=2, metavar="FILE")
+    command = add("compare", dumps.run, "compare two dumps: files, folders or msprobe's")
+    dumps.add_options(command)
+
+    command = add("replay", replay.run, "name the wrong calls in an msprobe dump")
+    replay.add_options(command)
+    add_device_options(command)
 
     command = add("selfcheck", selfcheck.run, "check that this host gives the shipped bits")
     command.add_argument(

@@ -1,98 +1,45 @@
-"""`jnpu compare A B`. Nothing is unpickled."""
+"""`jnpu compare A B`."""
 
 import argparse
-import zipfile
-import zlib
 from pathlib import Path
-from tokenize import TokenError
 
-import numpy as np
-import safetensors
-
-from .._compare import compare
-from .._dtypes import BF16, as_dtype
-from .._errors import ArgumentError, DtypeError
+from .._dumps.compare import compare_dumps
+from .._dumps.entries import printable
+from .._dumps.pieces import Tolerance
+from .._errors import ArgumentError
 from .status import Status
 
-Dump = list[np.ndarray] | dict[str, np.ndarray]
-"""A file's arrays in their order. Those of a .npy file have no names."""
 
-_FLOAT8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
-_DAMAGED = (
-    ValueError,
-    EOFError,
-    DtypeError,
-    zipfile.BadZipFile,
-    zlib.error,
-    TokenError,
-    safetensors.SafetensorError,
-)
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "dumps",
+        nargs=2,
+        type=Path,
+        metavar="DUMP",
+        help="a .npy, .npz, .safetensors or .pt file, a folder of them, or an msprobe dump",
+    )
+    parser.add_argument("--rtol", type=float, help="accept |a - b| <= atol + rtol * |b|")
+    parser.add_argument("--atol", type=float, help="if only one is given, the other is 0")
 
 
-def _read_safetensors(path: Path) -> Dump:
-    tensors = dict(safetensors.deserialize(path.read_bytes()))
-    arrays = {}
-    for name in sorted(tensors):  # The format has no order, and sorted names tell `compare` so.
-        tensor = tensors[name]
-        dtype = as_dtype(_FLOAT8.get(tensor["dtype"], tensor["dtype"]))
-        arrays[name] = np.frombuffer(tensor["data"], dtype).reshape(tensor["shape"])
-    return arrays
-
-
-def _restore_bfloat16(array: np.ndarray) -> np.ndarray:
-    """NumPy saves bfloat16 as two anonymous bytes."""
-    return array.view(BF16) if array.dtype == "V2" else array
-
-
-def _read_numpy(path: Path) -> Dump:
-    with path.open("rb") as file:
-        loaded = np.load(file, allow_pickle=False)
-        if not isinstance(loaded, np.ndarray):
-            if len(set(loaded.files)) < len(loaded.files):
-                raise ValueError("two of its arrays have the same name")
-            return {name: _restore_bfloat16(np.asarray(loaded[name])) for name in loaded.files}
-
-        # Each `numpy.save` to an open file appends one more array.
-        arrays = [loaded]
-        size = path.stat().st_size
-        while file.tell() < size:
-            arrays.append(np.lib.format.read_array(file, allow_pickle=False))
-        return [_restore_bfloat16(array) for array in arrays]
-
-
-_READERS = {".npy": _read_numpy, ".npz": _read_numpy, ".safetensors": _read_safetensors}
-
-
-def _read(path: Path) -> Dump:
-    reader = _READERS.get(path.suffix.lower())
-    if reader is None:
-        raise ArgumentError(
-            f"{path}: expected a .npy, .npz or .safetensors file. "
-            "Pickles, such as .pt, are never read."
-        )
-    try:
-        return reader(path)
-    except OSError as error:
-        raise ArgumentError(f"{path}: {error.strerror or error}.") from None
-    except _DAMAGED as error:
-        reason = str(error)
-        if "pickle" in reason:  # NumPy's message advises unpickling.
-            reason = "it holds Python objects, or is no NumPy file"
-        raise ArgumentError(f"{path}: cannot be read as plain arrays: {reason}.") from None
-
-
-def _only_array(dump: Dump) -> np.ndarray:
-    (array,) = dump.values() if isinstance(dump, dict) else dump
-    return array
+def _tolerance(options: argparse.Namespace) -> Tolerance | None:
+    if options.rtol is None and options.atol is None:
+        return None
+    return Tolerance(options.rtol or 0.0, options.atol or 0.0)
 
 
 def run(options: argparse.Namespace) -> Status:
-    """Compares two dumps bit for bit, array by array. Exits with 1 if they differ."""
-    left, right = (_read(Path(name)) for name in options.files)
-    one_is_unnamed = isinstance(left, list) or isinstance(right, list)
-    if one_is_unnamed and len(left) == len(right) == 1:
-        result = compare(_only_array(left), _only_array(right))
-    else:
-        result = compare(left, right)
-    print(result)
-    return Status.OK if result.equal else Status.FOUND
+    """Compares two dumps tensor by tensor, bit for bit unless a tolerance is given.
+
+    Exits with 1 if they differ, and with 2 if any tensor could not be compared.
+    """
+    first, second = options.dumps
+    outcome = compare_dumps(first, second, _tolerance(options))
+    if not outcome.is_empty:
+        print(*outcome.lines(), sep="\n")
+    if outcome.problems:
+        count = "Nothing was" if outcome.is_empty else f"{len(outcome.problems):,} could not be"
+        raise ArgumentError(f"{count} compared. {printable(outcome.problems[0])}")
+    if outcome.is_empty:
+        raise ArgumentError(f"Nothing was compared: {first} and {second} hold no values.")
+    return Status.FOUND if outcome.differences else Status.OK

@@ -1,0 +1,1 @@
+"""Dumps on disk: reading them, comparing two, and replaying one."""
