@@ -1,23 +1,18 @@
 """Comparing two 1 GB dumps, beside reading them. Each is timed in a process of its own."""
 
-import contextlib
-import io
 import json
-import re
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
 import torch
 
-from jnpu._cli import main
-
 _BYTES = 2**30
-_REPEATS = 3
 
 # The format, the dtype, and how many tensors share the gigabyte.
 _CASES = [
@@ -27,6 +22,34 @@ _CASES = [
     ("pt", "bfloat16", 64),
     ("msprobe", "bfloat16", 256),
 ]
+
+
+# Each format's own loader: its module, and a statement that reads the dump `x`.
+_LOADERS = {
+    "npy": ("numpy", "numpy.load(x)"),
+    "npz": ("numpy", "dict(numpy.load(x))"),
+    "safetensors": ("safetensors.numpy", "safetensors.numpy.load_file(x)"),
+    "pt": ("torch", "torch.load(x)"),
+    "msprobe": ("torch", "[torch.load(file) for file in pathlib.Path(x).glob('*/*.pt')]"),
+}
+_COMPARE = "assert main(['compare', a, b]) == (a != b)"
+
+# The peak is read from /proc, since `getrusage` would count the parent's.
+_PROGRAM = """
+import pathlib, sys, time
+{imports}
+a, b = sys.argv[1:]
+start = time.perf_counter()
+{work}
+seconds = time.perf_counter() - start
+print(seconds, pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+"""
+
+
+class _Cost(NamedTuple):
+    whole: float  # Seconds, from the start of the process to its end.
+    work: float  # Seconds, once its modules are imported.
+    peak: float  # MB.
 
 
 def _write(path: Path, tensors: dict[str, torch.Tensor]) -> None:
@@ -50,38 +73,13 @@ def _write(path: Path, tensors: dict[str, torch.Tensor]) -> None:
             safetensors.numpy.save_file(arrays, path)
 
 
-def _read(path: Path) -> object:
-    """With the format's own loader."""
-    if path.suffix == ".pt":
-        return torch.load(path, weights_only=True)
-    if path.suffix == ".msprobe":
-        return [torch.load(file, weights_only=True) for file in path.glob("*/*.pt")]
-    if path.suffix == ".safetensors":
-        return safetensors.numpy.load_file(path)
-    loaded = np.load(path)
-    return loaded if path.suffix == ".npy" else dict(loaded)
-
-
-def _measure(job: str, first: str, second: str) -> None:
-    """Prints the best time in seconds, and this process's peak memory in MB. Linux only."""
-    times = []
-    for _ in range(_REPEATS):
-        start = time.perf_counter()
-        if job == "read":
-            _read(Path(first))
-            _read(Path(second))
-        else:
-            with contextlib.redirect_stdout(io.StringIO()):
-                status = main(["compare", first, second])
-            assert status == (0 if first == second else 1)
-        times.append(time.perf_counter() - start)
-    (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    print(min(times), int(peak) * 1024 / 1e6)
-
-
-def _in_a_process(job: str, first: Path, second: Path) -> list[float]:
-    command = [sys.executable, __file__, job, str(first), str(second)]
-    return list(map(float, subprocess.check_output(command).split()))
+def _measure(imports: str, work: str, first: Path, second: Path) -> _Cost:
+    code = _PROGRAM.format(imports=imports, work=work)
+    start = time.perf_counter()
+    printed = subprocess.check_output([sys.executable, "-c", code, first, second])
+    whole = time.perf_counter() - start
+    seconds, kibibytes = map(float, printed.splitlines()[-1].split())
+    return _Cost(whole, seconds, kibibytes * 1024 / 1e6)
 
 
 def dumps() -> None:
@@ -91,18 +89,19 @@ def dumps() -> None:
         x = torch.randn(2**20).repeat(_BYTES // dtype.itemsize // count // 2**20)
         with tempfile.TemporaryDirectory() as folder:
             first, second = (Path(folder, f"{name}.{kind}") for name in "ab")
-            for path, factor in ((first, 1.0), (second, 1.01)):  # Every element differs.
-                values = (x * factor).to(dtype)
+            noisy = x + 0.02 * torch.randn(2**20).repeat(len(x) // 2**20)
+            for path, values in ((first, x.to(dtype)), (second, noisy.to(dtype))):
                 _write(path, {f"Torch.mm.{i}.forward": values.clone() for i in range(count)})
-            reading, _ = _in_a_process("read", first, second)
-            for label, other in (("equal", first), ("all differ", second)):
-                comparing, peak = _in_a_process("compare", first, other)
+            module, loader = _LOADERS[kind]
+            imports = f"import {module}; from jnpu._cli import main"
+            read = _measure(f"import {module}", f"for x in a, b: {loader}", first, second)
+            for label, other in (("equal", first), ("noisy", second)):
+                cost = _measure(imports, _COMPARE, first, other)
                 name = f"compare 1 GB, {kind} of {count} {dtype_name}, {label}"
-                times = f"{comparing * 1e3:9.0f} ms {reading * 1e3:9.0f} ms"
-                print(
-                    f"{name:54} {times} {comparing / reading:7.2f}x time {peak:6.0f} MB", flush=True
-                )
+                command = _beside(cost.whole, read.whole)
+                work = _beside(cost.work, read.work)
+                print(f"{name:54} {command}; past imports {work}; {cost.peak:.0f} MB", flush=True)
 
 
-if __name__ == "__main__":
-    _measure(*sys.argv[1:])
+def _beside(ours: float, plain: float) -> str:
+    return f"{ours:5.2f} s {plain:5.2f} s {ours / plain:5.2f}x"

@@ -37,7 +37,7 @@ class Reader:
         """With `labelled`, the name of an msprobe call starts with its step and rank."""
         if self._contents is None:
             return self._file(self._path)
-        entries = {}
+        entries: dict[str, Entry] = {}
         for label, index in self._contents.indexes.items():
             entries |= self._calls(index, f"{label}/" if labelled else "")
 

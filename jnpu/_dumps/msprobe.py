@@ -120,7 +120,7 @@ def _call(name: str, item: Any, folder: Path) -> Call:
         for key, kind in (("input_args", list), ("input_kwargs", dict)):
             if not isinstance(item.get(key, kind()), kind):
                 raise ValueError(f"its {key} is not a {kind.__name__}")
-        sections = {_SECTIONS.get(key, key): _parsed(value) for key, value in item.items()}
+        sections = {_SECTIONS.get(key, str(key)): _parsed(value) for key, value in item.items()}
     except ValueError as error:
         raise ValueError(f"in {printable(name)}, {error}") from None
     return Call(printable(name), sections, folder)

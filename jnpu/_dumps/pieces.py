@@ -1,6 +1,7 @@
 """Compares two open tensors piece by piece, at close to the speed of reading them."""
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
@@ -86,22 +87,32 @@ def _as_float32(x: np.ndarray) -> np.ndarray:
     return x.astype(F32, copy=False)
 
 
-def _steps_from_zero(x: np.ndarray) -> np.ndarray:
-    """Signed. Without its sign, a float's bits count the values between it and zero."""
-    bits = x.view(f"i{x.itemsize}")
-    sign = bits >> (8 * x.itemsize - 1)  # 0 or -1.
-    steps = bits & np.iinfo(bits.dtype).max
-    steps ^= sign
-    steps -= sign
-    return steps
-
-
 def _most_ulps(x: np.ndarray, y: np.ndarray) -> float:
-    x_steps = _steps_from_zero(x)
-    y_steps = _steps_from_zero(y)
-    apart = np.maximum(x_steps, y_steps)
-    apart -= np.minimum(x_steps, y_steps, out=x_steps)
-    return float(words(apart).max())  # Unsigned, since the difference may wrap.
+    """Of finite values. Without its sign, a float's bits count the values between it and zero."""
+    x_bits = x.view(f"i{x.itemsize}")
+    y_bits = y.view(x_bits.dtype)
+    signs = x_bits ^ y_bits
+    most = 0
+    if signs.min() < 0:
+        signs >>= 8 * x.itemsize - 1  # -1 where they are opposite, and else 0.
+        magnitude = np.iinfo(x_bits.dtype).max
+        across_zero = words(x_bits & magnitude)
+        across_zero += words(y_bits & magnitude)
+        across_zero &= words(signs)
+        most = int(across_zero.max())
+        apart = x_bits - y_bits
+        apart &= np.invert(signs, out=signs)
+    else:
+        apart = np.subtract(x_bits, y_bits, out=signs)
+    return float(max(most, int(apart.max()), -int(apart.min())))
+
+
+def _larger_magnitudes(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """In float32. Magnitudes are in the order of their bits, which are narrower to work on."""
+    magnitude = np.iinfo(f"i{x.itemsize}").max
+    larger = words(x) & magnitude
+    np.maximum(larger, words(y) & magnitude, out=larger)
+    return _as_float32(larger.view(x.dtype))
 
 
 def _in_float32(
@@ -131,8 +142,7 @@ def _in_float32(
 
     np.abs(gap, out=gap)
     max_abs = float(gap.max())
-    larger = np.abs(x_values)
-    np.maximum(larger, np.abs(y_values), out=larger)
+    larger = _larger_magnitudes(x, y)
     gap /= larger
     first_index = np.unravel_index(offset + differs.argmax(), shape)
     return Comparison(
@@ -169,12 +179,23 @@ def _doubtful(x: np.ndarray, y: np.ndarray, tolerance: Tolerance) -> np.ndarray:
     return np.flatnonzero(~(gap < allowed) & (gap != 0))
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Once glibc has freed one large block, it keeps up to twice that size for reuse.
+
+    Otherwise each piece's temporaries go back to the system, and the page faults take three times
+    as long as the arithmetic.
+    """
+    np.empty(2**24, np.uint8)
+
+
 @np.errstate(all="ignore")
 def difference(x: Values, y: Values, path: str, tolerance: Tolerance | None) -> Difference:
     shape = x.spec.shape
     if shape != y.spec.shape:
         raise ArgumentError(f"{x.spec} and {y.spec} have different shapes.")
     dtype = common_dtype(x.spec.dtype, y.spec.dtype)
+    _keep_freed_memory()
     parts = []
     beyond = 0
     first_beyond = None

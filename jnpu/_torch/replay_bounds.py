@@ -198,7 +198,7 @@ def linear(case: Case, input: Tensor, weight: Tensor, bias: Tensor | None = None
 
 
 def addmm(case: Case, input: Tensor, *args: Any, beta: float = 1, **kwargs: Any) -> Slack:
-    left = args[0] if args else kwargs.get("mat1", kwargs.get("batch1"))
+    left = args[0] if args else kwargs["mat1" if "mat1" in kwargs else "batch1"]
     return _products(case, left.shape[-1], (beta * input).abs())
 
 
