@@ -299,3 +299,11 @@ def test_the_sample_replays_and_a_planted_fault_is_named(run, torch):
     status, text = run("compare a b")
     assert status == 1
     assert f"first at {SILU}.output.0[" in text
+
+
+def test_a_dump_that_lacks_a_skipped_calls_file_is_damaged(run, torch):
+    shutil.copytree(SAMPLE, "a")
+    os.remove("a" / RANK / "dump_tensor_data" / "Tensor.sum.0.backward.input.0.pt")
+    status, text = run("replay a --soc 950")
+    assert status == 2
+    assert "damaged in 1 of its calls. Tensor.sum.0.backward" in text

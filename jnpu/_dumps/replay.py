@@ -53,9 +53,12 @@ def _reason_to_skip(call: msprobe.Call, op: str) -> str | None:
 def _replayed(call: msprobe.Call, prefix: str, device: Device, compatible: bool) -> ReplayedCall:
     op = _op_of(call.name)
     record = functools.partial(ReplayedCall, prefix + call.name, op)
-    if reason := _reason_to_skip(call, op):
-        return record("skipped", reason)
     try:
+        for _, leaf in msprobe.leaves(call.sections):
+            if isinstance(leaf, msprobe.Tensor) and leaf.data_name is not None:
+                call.file_of(leaf)  # Even in a call that is skipped, a missing file is damage.
+        if reason := _reason_to_skip(call, op):
+            return record("skipped", reason)
         return torch_side("replay").judge(call, op, device, compatible, record)
     except UnreadableError as error:
         return record("skipped", printable(str(error)), damaged=True)
