@@ -6,6 +6,7 @@ The two sides take turns, and each ratio is of the fastest turns. docs/benchmark
 figures.
 """
 
+import importlib
 import sys
 
 import gpu_passes
@@ -29,6 +30,8 @@ GROUPS = {
     "ways": ways.ways,
     "pytorch": pytorch.pytorch,
     "values": values.values,
+    "torch_values": values.torch_values,
+    "dumps": lambda: importlib.import_module("dumps").dumps(),
     "first_call": programs.first_call,
     "gpu_passes": gpu_passes.gpu_passes,
     "startup": programs.startup,

@@ -25,6 +25,8 @@ def values() -> None:
         args = weights, jnp.ones((batch, length), int), cache, jnp.int32(0)
         _beside_emulate(f"JAX, {batch} x {length}", forward, *args)
 
+
+def torch_values() -> None:
     import torch
     from transformers import AutoModelForCausalLM
 

@@ -17,7 +17,6 @@ from ._chips.files import list_socs as list_socs
 from ._chips.files import load_soc as load_soc
 from ._chips.soc import Soc as Soc
 from ._compare import Comparison as Comparison
-from ._compare import compare as compare
 from ._dtypes import asarray as asarray
 from ._dumps.replay import replay as replay
 from ._dumps.verdicts import Replay as Replay
@@ -50,6 +49,16 @@ from ._reveal import reveal as reveal
 from ._routes import routes as routes
 from ._sweep import Sweep as Sweep
 from ._sweep import sweep as sweep
+from ._values.comparing import compare as compare
+from ._values.divergence import Divergence as Divergence
+from ._values.divergence import OpComparison as OpComparison
+from ._values.overflows import Headroom as Headroom
+from ._values.overflows import Overflow as Overflow
+from ._values.overflows import Overflows as Overflows
+from ._values.overflows import overflows as overflows
+from ._values.recording import Recorded as Recorded
+from ._values.recording import Recording as Recording
+from ._values.recording import record as record
 
 __version__ = "0.2.0"
 

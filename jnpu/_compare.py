@@ -249,30 +249,7 @@ def _same_static(x: Any, y: Any) -> bool:
 
 
 def compare(x: PyTree, y: PyTree) -> Comparison:
-    """Compares two arrays, or two pytrees of the same structure, bit for bit.
-
-    Leaves are taken in the order in which the dicts of `x` were filled, or those of `y` if only
-    they have an order of their own. In a dict that is merely sorted, as JAX returns them,
-    `layers.2` comes before `layers.10`.
-
-    Equal bits on one input do not show that two orders of addition are the same: a reordered
-    bfloat16 matmul changes very few outputs. `jnpu.audit` compares the orders themselves.
-
-    Args:
-        x: an array, a torch tensor on any device, a number, or a pytree of them.
-        y: another, with the same structure, shapes and dtypes.
-
-    Example:
-        >>> import numpy as np
-        >>> import jnpu
-        >>> before = {"embed": np.float32([1, 2]), "attn": np.float32([3, 4])}
-        >>> after = {"embed": np.float32([1, 2.5]), "attn": np.float32([0, 4])}
-        >>> jnpu.compare(before, before)
-        all 4 elements have equal bits
-        >>> result = jnpu.compare(before, after)
-        >>> result.count, result.first_path, result.first_index
-        (2, "['embed']", (1,))
-    """
+    """`jnpu.compare`, for arrays and pytrees."""
     left = dict(leaves_in_order(x))
     right = dict(leaves_in_order(y))
     if left.keys() != right.keys():

@@ -72,7 +72,17 @@ def refuse_torch_tensors(inputs: Any) -> None:
         )
 
 
+def _as_torch_npu_sets_it(settings: Settings) -> Settings:
+    """Where the cube has no float32, torch_npu lets those matmuls run in float16."""
+    device = settings.device
+    if not device.soc.torch.lowers_float32 or device.precision is not None:
+        return settings
+    return dataclasses.replace(settings, device=dataclasses.replace(device, allow_fp16=True))
+
+
 def emulated(function: Callable[..., Any], settings: Settings, key: Any) -> Callable[..., Any]:
+    settings = _as_torch_npu_sets_it(settings)
+
     def on_the_chip(*args: Any, **kwargs: Any) -> Any:
         _refuse_tracers(args, kwargs, key)
         with located():
@@ -93,10 +103,10 @@ def watched(
     key: Any,
     watcher: Any,
 ) -> Any:
-    """Without settings, the host computes. Its ops are then cut as on the 950, which takes them all."""
+    """Without settings, the host computes. Its ops are then cut as on the 950."""
     _refuse_tracers(args, kwargs, key)
     watching = torch_side("watching").Watching(watcher, on_host=settings is None)
-    settings = settings or Settings.of(Device("ascend950", level=3))
+    settings = _as_torch_npu_sets_it(settings or Settings.of(Device("ascend950", level=3)))
     return torch_side("functions").run_on_chip(
         function, settings, _run(key), args, kwargs, watching
     )
@@ -119,11 +129,12 @@ def as_traceable(call: Traceable, along_length: bool = False) -> Iterator[Tracea
         refuse_torch_tensors((call.args, call.kwargs))
         yield call
         return
+    settings = _as_torch_npu_sets_it(call.settings)
     traceable = torch_side("functions").Traceable(
-        function, call.settings, call.args, call.kwargs, unpadded=along_length
+        function, settings, call.args, call.kwargs, unpadded=along_length
     )
     args, kwargs = traceable.inputs
-    settings = dataclasses.replace(call.settings, ops_are_rules=True)
+    settings = dataclasses.replace(settings, ops_are_rules=True)
     with jax.enable_x64(True):
         yield Traceable(traceable, args, kwargs, settings)
 

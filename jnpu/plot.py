@@ -149,7 +149,7 @@ def drift(divergence: Divergence, *, ax: Axes | None = None) -> Axes:
     ax = _axes(ax)
     ax.plot(numbers[is_finite], errors[is_finite], ".", color=_INK, markersize=3, clip_on=False)
     # What is NaN or infinite on one side only stands at the top.
-    at_the_top = {"transform": ax.get_xaxis_transform(), "clip_on": False}
+    at_the_top: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "clip_on": False}
     ax.plot(numbers[~is_finite], np.ones((~is_finite).sum()), "v", color=_ALARM, **at_the_top)
     ax.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(positive.min(initial=1e-3))))
     ax.set(xlabel="op", ylabel="relative error", ylim=(0, None))

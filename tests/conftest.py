@@ -11,6 +11,9 @@ import jnpu
 # Workers and subprocesses share one GPU, if there is one.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+# Commands that run in processes of their own leave no cache in the home folder.
+os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
+
 # Plain JAX is a yardstick in some tests, and on a GPU it would multiply in TF32.
 jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_num_cpu_devices", 2)

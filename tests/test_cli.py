@@ -233,3 +233,25 @@ def test_the_selfcheck_can_fail(run, monkeypatch):
     status, text = run("selfcheck")
     assert status == 1
     assert "DIFFERS" in text
+
+
+def test_the_command_keeps_its_compilations(tmp_path):
+    environment = os.environ | {
+        "XDG_CACHE_HOME": str(tmp_path / "caches"),
+        "JAX_ENABLE_COMPILATION_CACHE": "true",
+    }
+    (tmp_path / "model.py").write_text(
+        "import jax, jnpu, sys\n"
+        "jax.monitoring.register_event_listener(lambda event, **_: print(event, file=sys.stderr))\n"
+        "jnpu.ops.softmax(jax.numpy.ones(999), device=jnpu.Device('950'))\n"
+        "def model(x): return x\n"
+    )
+    command = [sys.executable, "-m", "jnpu", "audit", "model.py:model", "--input", "f32[4]"]
+    first, second = (
+        subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True
+        ).stderr
+        for _ in range(2)
+    )
+    assert ("cache_hits" in first, "cache_hits" in second) == (False, True)
+    assert any((tmp_path / "caches" / "jnpu").iterdir())

@@ -8,6 +8,7 @@ from .._errors import Error
 from .._levels import measure_levels
 from . import audit, chips, dumps, replay, run, selfcheck, streams
 from .arguments import add_device_options, add_soc_option, soc_from
+from .compilation_cache import keep_compilations
 from .status import Status
 
 Command = Callable[[argparse.Namespace], int]
@@ -66,6 +67,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with streams.utf8_stdout():
             options = _parser().parse_args(arguments)
+            # A program that calls this keeps its own settings. The selfcheck tests the compiler.
+            if arguments is None and options.run is not selfcheck.run:
+                keep_compilations()
             return options.run(options)
     except BrokenPipeError:  # The reader has seen enough, as `head` does.
         return Status.BROKEN_PIPE

@@ -10,6 +10,11 @@ from .._dtypes import BF16, F16, F32, I8
 from .check_inputs import A2, A5, TOY, index, patterns, values
 
 
+def _add_rms_norm() -> Any:
+    x1, x2 = values(2, 17, 99, dtype=BF16)
+    return [ops.add_rms_norm(x1, x2, values(99, dtype=BF16), device=chip) for chip in (TOY, A5)]
+
+
 def _experts() -> Any:
     logits = values(9, 8, dtype=BF16)
     weights, experts = ops.moe_gate(logits, 3, device=A2)
@@ -32,7 +37,7 @@ def _integer_matmuls() -> Any:
     by_groups: dict[str, Any] = {"scale": values(2, 32), "token_scale": token_scale}
     return (
         ops.quantized_matmul(codes, w, scale, token_scale=token_scale, device=A2),
-        ops.grouped_matmul(codes, np.stack([w, w[::-1]]), [4, 5], device=A2, **by_groups),
+        ops.grouped_matmul(codes, np.stack([w, w[::-1]]), np.array([4, 5]), device=A2, **by_groups),
         [ops.weight_quantized_matmul(x, w, scale, scale, device=chip) for chip in (A2, A5)],
     )
 
@@ -49,10 +54,7 @@ def _float8_matmuls() -> Any:
 
 
 CASES: dict[str, Callable[[], Any]] = {
-    "add_rms_norm": lambda: [
-        ops.add_rms_norm(*values(2, 17, 99, dtype=BF16), values(99, dtype=BF16), device=chip)
-        for chip in (TOY, A5)
-    ],
+    "add_rms_norm": _add_rms_norm,
     "swiglu, gelu and rotary": lambda: (
         ops.swiglu(9 * values(998), device=A2),
         [ops.gelu(3 * values(999), approximate=form, device=A5) for form in (False, True)],

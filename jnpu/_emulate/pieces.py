@@ -46,8 +46,8 @@ class Piece(NamedTuple):
     """Consecutive steps.
 
     Attributes:
-        run: `run(key, races_run, *inputs)` gives the new count and the outputs. None for a loop or a
-            branch that the caller is to enter.
+        run: `run(key, races_run, *inputs)` gives the new count and the outputs. None for a loop or
+            a branch that the caller is to enter.
         last_read: the values that no later piece needs.
     """
 
@@ -104,7 +104,7 @@ class Cutter:
         return len(forms) - distinct >= max(_WORTH_CUTTING, distinct)
 
     def _runs(self, program: Program) -> Iterator[list[Step]]:
-        """Heavy steps stand alone. So that layers stay alike, what differs in each is kept apart."""
+        """Heavy steps stand alone. What differs in each layer is kept apart from the rest."""
         steps = _needed_steps(program, lambda step: self._shows(step) or self._enters(step))
         forms = {step: self._form(step) for step in steps}
         counts = collections.Counter(forms.values())

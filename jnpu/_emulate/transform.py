@@ -122,7 +122,7 @@ def _weak_results(frame: Frame, results: list[Any]) -> list[Any]:
 def _run_eagerly(
     frame: Frame, settings: Settings, key: Array | None, arrays: list[Any]
 ) -> list[Any] | Piecewise:
-    """Nothing will differentiate it. If it repeats its kernels, as unrolled layers do, it is cut."""
+    """Nothing will differentiate it. If its kernels repeat, as in unrolled layers, it is cut."""
     dispatched = dispatch(frame, settings)
     cutter = Cutter(dispatched)
     has_weak_results = any(var.aval.weak_type for var in frame.jaxpr.outvars)

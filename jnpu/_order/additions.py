@@ -43,7 +43,7 @@ def by_pairs(items: Sequence[Item], combine: Callable[[Item, Item], Item]) -> It
 
 
 def chain_length(step: int) -> int:
-    """How many consecutive terms of a step are added left to right, before those sums go by pairs."""
+    """How many consecutive terms of a step are added left to right, before pairs take over."""
     return max(4, step // 4)
 
 

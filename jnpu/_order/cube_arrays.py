@@ -1,6 +1,6 @@
 """The cube on a GPU, where every pass of a loop costs several kernel launches.
 
-So tiles, pieces of K and launches are all axes of arrays, and only the chain of roundings is a loop.
+So tiles, pieces of K and launches are axes of arrays, and only the chain of roundings is a loop.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""One row times a matrix, on a CPU. The sum of every step is found first, in the order of memory."""
+"""One row times a matrix, on a CPU. Every step is summed first, in the order of memory."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Compiles a rule once for each signature, and runs it on JAX's default backend, from CPU tensors."""
+"""Compiles a rule once for each signature, and runs it on JAX's default backend."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""Keeps large operands on JAX's accelerator between launches, until they are written to or freed."""
+"""Keeps large operands on JAX's accelerator, until they are written to or freed."""
 
 import weakref
 from collections.abc import Callable, Hashable, Iterable

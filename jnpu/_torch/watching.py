@@ -72,7 +72,8 @@ class Watching:
             raise UnmodelledOpError(f"{op.name} has no form on the host. Give a device.")
         args, kwargs = map_tensors(host_of, (args, kwargs))
         with private.without_view_tracking(), torch.autocast("cpu", enabled=False):
-            return _ON_THE_HOST.get(op, op)(*args, **kwargs)
+            kernel: Any = _ON_THE_HOST.get(op, op)
+            return kernel(*args, **kwargs)
 
     def show(
         self,

@@ -32,7 +32,7 @@ class Dimension(NamedTuple):
 
 
 def dimensions(left: Sequence[Shape], right: Sequence[Shape], sample: int) -> list[Dimension]:
-    """From the shapes of two runs' arguments. `sample` counts along the first, as a rule the batch."""
+    """From the shapes of two runs' arguments. `sample` counts along the first that differs."""
     shapes = [pair for pair in zip(left, right) if len(pair[0]) == len(pair[1])]
     differing = [
         (axis, sizes)

@@ -114,7 +114,7 @@ class OpComparison:
 
     @property
     def error(self) -> float:
-        """The norm of the difference, over that of the larger result. Infinite if one has more NaNs."""
+        """The difference's norm over the larger result's. Infinite if only one side is finite."""
         if self.equal:
             return 0.0
         x, y = (

@@ -29,7 +29,7 @@ class Site(NamedTuple):
         return f"{line} {scope}".strip() + (", backward" if self.backward else "")
 
     def seen_from(self, caller: Source) -> "Site":
-        """An op that has no line of the user's would take that of the call, which differs each time."""
+        """An op with no line of the user's would take the call's, which differs each time."""
         return self._replace(source=UNKNOWN) if self.source == caller else self
 
 

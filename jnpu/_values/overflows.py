@@ -32,13 +32,14 @@ class Overflow:
 
     Attributes:
         op, source, scope: its name, your line, and its named scope or module.
-        kind: "inf" or "nan"; or "saturated" if the chip put its largest value, or 0, in their place.
+        kind: "inf" or "nan"; or "saturated" if the chip gave its largest value, or 0, instead.
         count: of such elements, over all the times that the op ran.
         backward: whether it is part of a backward pass.
 
     Example:
         >>> import jnpu, numpy as np
-        >>> (found,) = jnpu.overflows(lambda x: x * x, np.float16([300, 2]), device=jnpu.Device("310p"))
+        >>> x = np.float16([300, 2])
+        >>> (found,) = jnpu.overflows(lambda x: x * x, x, device=jnpu.Device("310p"))
         >>> found.op, found.kind, found.count
         ('mul', 'saturated', 1)
     """
@@ -147,8 +148,8 @@ def _new_in(op: Executed, outputs: Sequence[np.ndarray]) -> Iterator[tuple[Kind,
     for output in outputs:
         is_new = _from_finite_inputs(op, output)
         is_infinite = np.isposinf(output) if op.name in _MASKED else np.isinf(output)
-        yield "inf", np.count_nonzero(is_infinite & is_new)
-        yield "nan", np.count_nonzero(np.isnan(output) & is_new)
+        yield "inf", int(np.count_nonzero(is_infinite & is_new))
+        yield "nan", int(np.count_nonzero(np.isnan(output) & is_new))
 
 
 def _may_have_saturated(op: Executed, outputs: Sequence[np.ndarray], tops: Sequence[float]) -> bool:
@@ -195,7 +196,7 @@ class OverflowWatcher(Watcher):
         for kind, count in found:
             if count:
                 key = op.site, op.name, kind
-                self._counts[key] = self._counts.get(key, 0) + int(count)
+                self._counts[key] = self._counts.get(key, 0) + count
 
         overflowed = any(count and kind != "nan" for kind, count in found)
         for output, top in zip(outputs, tops):

@@ -168,8 +168,8 @@ def record(
 
     Example:
         >>> import jnpu, numpy as np
-        >>> x = np.float16([300])
-        >>> runs = [jnpu.record(lambda x: x * x - x, x, device=jnpu.Device(c)) for c in ("950", "310p")]
+        >>> x, chips = np.float16([300]), map(jnpu.Device, ("950", "310p"))
+        >>> runs = [jnpu.record(lambda x: x * x - x, x, device=chip) for chip in chips]
         >>> jnpu.compare(*runs).first.op
         'mul'
     """
