@@ -126,10 +126,10 @@ def _widened(word: Array, bias: int = 15) -> Array:
     # A subnormal has no leading 1, and the scale of the next exponent. This keeps a zero's sign.
     sign = word & np.int32(-(2**31))
     fraction = raised - from_bits(sign | 0x7000_0000, F32)
-    subnormal = from_bits(from_bits(fraction + fraction, I32) | sign, F32)
-    return choose((word & 0x0F80_0000) == 0, subnormal, raised) * F32.type(
-        2.0 ** (127 - 224 - bias)
-    )
+    scale = F32.type(2.0 ** (127 - 224 - bias))
+    subnormal = from_bits(from_bits(fraction * (2 * scale), I32) | sign, F32)
+    # The select comes last, so that XLA cannot merge the scale with another constant.
+    return choose((word & 0x0F80_0000) == 0, subnormal, raised * scale)
 
 
 def _to_half(pattern: Array) -> Array:

@@ -1,5 +1,6 @@
 """Runs a JAX function piece by piece, with its loops in Python, and shows each op to a watcher."""
 
+import collections
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -29,6 +30,8 @@ from .._walk.trace import Skeleton, as_jit_takes_it, split_call
 from ..ops._op import op_p
 from .executed import Executed, Site, Watcher
 
+_LAG = 32  # Ops.
+
 
 def _is_control_flow(step: Step) -> bool:
     return bool(step.programs) and step.node.name in CONTROL_FLOW
@@ -57,6 +60,7 @@ class _Stepped:
         self._caller = current_line()
         self.pieces = functools.cache(Cutter(dispatched, _computes_floats, _is_control_flow).cut)
         self.describe = functools.cache(self._describe)
+        self.shown = functools.cache(lambda piece: list(filter(_computes_floats, piece.steps)))
 
     def _describe(self, step: Step) -> tuple[Site, list[Launch]]:
         node = step.node
@@ -82,6 +86,12 @@ class _Run:
         self._key = key
         self._watcher = watcher
         self._races_run: Count = np.uint32(0)
+        self._waiting: collections.deque[Executed] = collections.deque()
+
+    def catch_up(self, lag: int = 0) -> None:
+        """The watcher lags behind, since JAX would stand idle if it waited for each piece."""
+        while len(self._waiting) > lag:
+            self._watcher.see(self._waiting.popleft())
 
     def run(self, program: Program, args: Sequence[Any]) -> list[Any]:
         values = Values(zip(program.inputs, args, strict=True))
@@ -96,8 +106,9 @@ class _Run:
                 races_before = self._races_run
                 self._races_run, outputs = run(self._key, races_before, *values.read(piece.inputs))
                 values.update(zip(piece.outputs, outputs))
-                for step in filter(_computes_floats, piece.steps):
+                for step in self._stepped.shown(piece):
                     self._show(step, values, races_before)
+                self.catch_up(_LAG)
             values.drop(last_read)
         return values.read(program.outputs)
 
@@ -114,7 +125,7 @@ class _Run:
             )[1]
 
         outputs = list(filter(_are_numbers, values.read(step.outputs)))
-        self._watcher.see(
+        self._waiting.append(
             Executed(site, launches, list(filter(_are_numbers, inputs)), outputs, unsaturated)
         )
 
@@ -188,5 +199,7 @@ def watch_jax(
     stepped = cached_program(call, ("stepped", settings, cut_inputs), watcher, build)(arrays)
     program = stepped.dispatched.program
     watcher.expect(stepped.size(program, watcher))
-    results = _Run(stepped, key, watcher).run(program, arrays)
+    run = _Run(stepped, key, watcher)
+    results = run.run(program, arrays)
+    run.catch_up()
     return stepped.outputs.fill(list(map(as_operand, results)))
