@@ -20,6 +20,7 @@ import ways
 
 GROUPS = {
     "matmul": single_ops.matmul,
+    "cores": single_ops.cores,
     "rows": single_ops.rows,
     "serving": serving.serving,
     "fused": serving.fused,

@@ -1,6 +1,9 @@
 """Single ops under `jit`, at large sizes."""
 
 import functools
+import subprocess
+import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -107,3 +110,28 @@ def random() -> None:
         jnpu.random.stateless_uniform, (seed, offset, -1.7, 3.3), scaled_uniform, ", on [-1.7, 3.3)"
     )
     time_draw(jnpu.random.stateless_uniform, (seed, offset), jax.random.uniform)
+
+
+_ON_SOME_CORES = """
+import os, sys
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
+import functools, harness, jnpu
+m, k, n = map(int, sys.argv[2:])
+a, b = harness.normal(m, k, dtype="bfloat16"), harness.normal(k, n, dtype="bfloat16")
+print(*harness.fastest(harness.jitted(functools.partial(jnpu.ops.matmul, device=harness.A2), a, b), budget=2))
+"""
+
+
+def cores() -> None:
+    """Rotated matmuls on one core and on two, each in a process of its own. Needs Linux."""
+    for sizes in ((1024, 4096, 1024), (8, 11008, 4096)):
+        command = [sys.executable, "-c", _ON_SOME_CORES]
+        one, two = (
+            float(
+                subprocess.check_output(
+                    [*command, *map(str, (count, *sizes))], cwd=Path(__file__).parent
+                )
+            )
+            for count in (1, 2)
+        )
+        print(f"{sizes}: {one * 1e3:.1f} ms on one core, {one / two:.2f} times as fast on two")

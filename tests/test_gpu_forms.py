@@ -43,8 +43,10 @@ PRODUCTS = {
     "stream-K of float32": product(A5, (5, 8200), (8200, 7), dtype=F32),
 }
 
+QUICK = ("rotated", "uneven split")
 
-@pytest.mark.parametrize("name", PRODUCTS)
+
+@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in PRODUCTS])
 def test_matmuls_with_few_and_with_many_outputs(name, in_form, monkeypatch):
     expected = in_form(True, PRODUCTS[name])
     # As if the outputs were few; as if the sums needed several passes; and as if they did not fit.

@@ -174,3 +174,11 @@ def test_float32_arithmetic_is_exact_round_the_smallest_normal(name, flush):
             expected = reference.rounded(function, *flushed)
     device = jnpu.Device("ascend950" if flush else "ascend910b")
     assert_same_bits(getattr(jnpu.ops, name)(a, b, device=device), reference.store(expected, F32))
+
+
+@pytest.mark.parametrize("dtype", [F16, jnp.float8_e4m3fn, jnp.float8_e5m2])
+def test_every_short_float_widens_exactly(dtype):
+    size = np.dtype(dtype).itemsize
+    x = np.arange(256**size, dtype=f"u{size}").view(dtype)
+    widened = jnpu.emulate(lambda x: x.astype(F32), FLUSHES)(x)
+    assert_same_bits(widened, reference.store(x.astype(F32), F32))

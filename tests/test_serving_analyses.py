@@ -173,4 +173,4 @@ def test_the_memory_of_attentions_gradient_is_linear_in_the_tokens():
         gradient = jax.jit(jax.grad(loss, (0, 1, 2))).lower(*[spec(1, tokens, 16, dtype=BF16)] * 3)
         return gradient.compile().memory_analysis().temp_size_in_bytes
 
-    assert memory(16384) < 5 * memory(4096)
+    assert memory(65536) < 5 * memory(16384)

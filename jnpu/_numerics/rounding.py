@@ -106,30 +106,38 @@ def to_float32(x: Array) -> Array:
         pattern = bits(x).astype(U32)
         return from_bits(lax.shift_left(pattern, np.uint32(16)), F32)
     if x.dtype == F16:
-        return _widened(from_bits(x, I16).astype(I32) << 13)
+        return _from_five_exponent_bits(from_bits(x, I16).astype(I32) << 13)
     if x.dtype == E5M2:
-        return _widened(from_bits(x, I8).astype(I32) << 21)
-    if x.dtype == E4M3:  # It has no infinity, so its highest exponent is an ordinary one.
-        word = from_bits(x, I8).astype(I32) << 20
-        finite = _widened(word & np.int32(~0x0800_0000), bias=7)
-        return choose((word & 0x07F0_0000) == 0x07F0_0000, np.nan, finite)
+        return _from_five_exponent_bits(from_bits(x, I8).astype(I32) << 21)
+    if x.dtype == E4M3:
+        return _from_e4m3(from_bits(x, I8).astype(I32) << 20)
     return x.astype(F32)
 
 
-def _widened(word: Array, bias: int = 15) -> Array:
-    """`word` holds a short float's sign, and its mantissa and 5 bits of exponent as a float32 does.
+def _with_subnormals(value: Array, sign: Array, smallest_normal: float) -> Array:
+    """`value` has a leading 1 even if it is subnormal, and then half the scale that it should."""
+    least = sign | np.float32(smallest_normal).view(U32)
+    at_least_normal = from_bits(lax.max(bits(value), least), F32)
+    # Exact. The sign is put back for -0, and also keeps XLA from merging this with what follows.
+    return from_bits(bits(value + value - at_least_normal) | sign, F32)
+
+
+def _from_five_exponent_bits(word: Array) -> Array:
+    """`word` has the sign, the mantissa and the exponent's low bits where a float32 has them.
 
     XLA's own float16 conversions fail to link on CPUs that lack the instruction.
     """
-    # With the exponent's upper bits set, inf and NaN fall into place, and nothing is subnormal.
-    raised = from_bits(word | 0x7000_0000, F32)
-    # A subnormal has no leading 1, and the scale of the next exponent. This keeps a zero's sign.
-    sign = word & np.int32(-(2**31))
-    fraction = raised - from_bits(sign | 0x7000_0000, F32)
-    scale = F32.type(2.0 ** (127 - 224 - bias))
-    subnormal = from_bits(from_bits(fraction * (2 * scale), I32) | sign, F32)
-    # The select comes last, so that XLA cannot merge the scale with another constant.
-    return choose((word & 0x0F80_0000) == 0, subnormal, raised * scale)
+    # With the exponent's upper bits set, inf and NaN fall into place.
+    value = from_bits(word | 0x7000_0000, F32) * F32.type(2.0**-112)
+    corrected = _with_subnormals(value, bits(word) & _SIGN, 2.0**-14)
+    return choose(lax.ne(corrected, corrected), value, corrected)
+
+
+def _from_e4m3(word: Array) -> Array:
+    """Likewise. Its highest exponent is an ordinary one, but for the one NaN."""
+    value = from_bits((bits(word) & np.uint32(0x87F0_0000)) + np.uint32((127 - 7) << 23), F32)
+    finite = _with_subnormals(value, bits(word) & _SIGN, 2.0**-6)
+    return choose((word & 0x07F0_0000) == 0x07F0_0000, np.nan, finite)
 
 
 def _to_half(pattern: Array) -> Array:
