@@ -39,6 +39,9 @@ def _narrow(rows: int, depth: int, columns: int, transposed: bool) -> None:
         ours = jitted(scaled, *codes, normal(columns), normal(rows))
         layout = " transposed" if transposed else ""
         report(f"{name} {rows}x{depth}x{columns}{layout}, beside bf16", ours, dense)
+    weights = ops.quantize(b, 0.03, device=A5), normal(columns, dtype=BF16)
+    ours = jitted(functools.partial(ops.weight_quantized_matmul, **options), a, *weights)
+    report(f"int8 weights {rows}x{depth}x{columns}{layout}, beside bf16", ours, dense)
 
 
 def _plain_add_rms_norm(x1: Array, x2: Array, gamma: Array) -> tuple[Array, Array]:

@@ -118,7 +118,8 @@ os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
 import functools, harness, jnpu
 m, k, n = map(int, sys.argv[2:])
 a, b = harness.normal(m, k, dtype="bfloat16"), harness.normal(k, n, dtype="bfloat16")
-print(*harness.fastest(harness.jitted(functools.partial(jnpu.ops.matmul, device=harness.A2), a, b), budget=2))
+matmul = functools.partial(jnpu.ops.matmul, device=harness.A2)
+print(*harness.fastest(harness.jitted(matmul, a, b), budget=2))
 """
 
 

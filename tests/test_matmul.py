@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import jnpu
 from jnpu import Device, Order, ops
+from jnpu._order import cube_tiles
 
 TOY = jnpu.get_soc("toy")
 _950 = jnpu.get_soc("ascend950")
@@ -266,3 +267,18 @@ def test_bad_input(a, b, options, error, message):
     with pytest.raises(error, match=message) as raised:
         jnpu.plan(ops.matmul, a, b, device=Device("ascend910b"), **options)
     assert isinstance(raised.value, jnpu.Error)
+
+
+@pytest.mark.parametrize("scale", [1, 2.0**-66])
+def test_the_kernels_of_large_products_give_the_same_bits(scale, monkeypatch):
+    device = Device("toy", 1)
+    a, b = (
+        (spiced(seed, shape, F32) * scale).astype(BF16)
+        for seed, shape in enumerate([(40, 48), (48, 72)])
+    )
+    monkeypatch.setattr(cube_tiles, "_WORTH_MORE_KERNELS", 1)
+    product = jax.jit(lambda a, b: ops.matmul(a, b, device=device, out_dtype=F32))
+    assert (
+        "conditional" in product.lower(a, b).compile().as_text() or jax.default_backend() != "cpu"
+    )
+    assert_same_bits(product(a, b), reference.matmul(a, b, device, out_dtype=F32))

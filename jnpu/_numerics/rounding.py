@@ -106,38 +106,44 @@ def to_float32(x: Array) -> Array:
         pattern = bits(x).astype(U32)
         return from_bits(lax.shift_left(pattern, np.uint32(16)), F32)
     if x.dtype == F16:
-        return _from_five_exponent_bits(from_bits(x, I16).astype(I32) << 13)
+        return _from_half(from_bits(x, I16))
     if x.dtype == E5M2:
-        return _from_five_exponent_bits(from_bits(x, I8).astype(I32) << 21)
+        return _from_half_bits(from_bits(x, I8).astype(I16) << 8)
     if x.dtype == E4M3:
-        return _from_e4m3(from_bits(x, I8).astype(I32) << 20)
+        # As a float16 it is 256 times too small. Only the NaN carries into the fifth exponent bit.
+        half = (from_bits(x, I8).astype(I16) << 7) & np.int16(~0x4000)
+        return _from_half_bits(half | ((half + 0x80) & 0x4000)) * F32.type(256)
     return x.astype(F32)
 
 
-def _with_subnormals(value: Array, sign: Array, smallest_normal: float) -> Array:
-    """`value` has a leading 1 even if it is subnormal, and then half the scale that it should."""
-    least = sign | np.float32(smallest_normal).view(U32)
-    at_least_normal = from_bits(lax.max(bits(value), least), F32)
-    # Exact. The sign is put back for -0, and also keeps XLA from merging this with what follows.
-    return from_bits(bits(value + value - at_least_normal) | sign, F32)
+@functools.cache
+def _converts_halves() -> bool:
+    """XLA's own float16 conversion is exact, but fails to link on CPUs without F16C."""
+    try:
+        with jax.disable_jit(False), jax.core.eval_context(), jax.set_mesh(None):
+            jax.jit(lambda x: x.astype(F32))(np.zeros(8, F16)).block_until_ready()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
-def _from_five_exponent_bits(word: Array) -> Array:
-    """`word` has the sign, the mantissa and the exponent's low bits where a float32 has them.
+def _from_half_bits(half: Array) -> Array:
+    """Made from integers, so that XLA has no earlier rounding to skip."""
+    if _converts_halves():
+        return from_bits(half, F16).astype(F32)
+    return _from_half(half)
 
-    XLA's own float16 conversions fail to link on CPUs that lack the instruction.
-    """
+
+def _from_half(half: Array) -> Array:
+    """The float32 value of a float16's bits, which are held in int16."""
+    word = bits(half.astype(I32) << 13)
+    sign = word & _SIGN
     # With the exponent's upper bits set, inf and NaN fall into place.
-    value = from_bits(word | 0x7000_0000, F32) * F32.type(2.0**-112)
-    corrected = _with_subnormals(value, bits(word) & _SIGN, 2.0**-14)
+    value = from_bits(word | np.uint32(0x7000_0000), F32) * F32.type(2.0**-112)
+    # A subnormal now has a leading 1 that it should not, and half its scale.
+    at_least_normal = from_bits(lax.max(bits(value), sign | _SMALLEST_NORMAL_HALF), F32)
+    corrected = from_bits(bits(value + value - at_least_normal) | sign, F32)
     return choose(lax.ne(corrected, corrected), value, corrected)
-
-
-def _from_e4m3(word: Array) -> Array:
-    """Likewise. Its highest exponent is an ordinary one, but for the one NaN."""
-    value = from_bits((bits(word) & np.uint32(0x87F0_0000)) + np.uint32((127 - 7) << 23), F32)
-    finite = _with_subnormals(value, bits(word) & _SIGN, 2.0**-6)
-    return choose((word & 0x07F0_0000) == 0x07F0_0000, np.nan, finite)
 
 
 def _to_half(pattern: Array) -> Array:

@@ -1,5 +1,6 @@
 """The cube on a CPU: cuts the output into blocks that stay in cache, and fills them in turn."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._dtypes import F16, F32, FLOAT8, I32, Spec
+from .._dtypes import BF16, F16, F32, FLOAT8, I32, Spec
 from .._numerics.rounding import bits, from_bits
 from .additions import Load
 from .axes import pad_axis, split_axis
@@ -24,10 +25,14 @@ from .schedule import Schedule
 _BLOCK_ROWS = 1024
 _BLOCK_OUTPUTS = 2**20
 _GATHERED_OUTPUTS = 2**20
-_FEW_ROWS_COLUMNS = 256
+_ONE_KERNEL_COLUMNS = 256
+_FEW_ROWS_COLUMNS = 1280
 # Below this many outputs in a pass, handing it to threads costs more than running it.
 _THREADED_OUTPUTS = 2**14
 _SHORT_PASS_OUTPUTS = 2**18
+# From this many products, a tenth of the time is worth compiling further kernels.
+_WORTH_MORE_KERNELS = 2**30
+_BANDS = 16
 # From this many elements of a plain B, one row's step sums are worth a pass of their own.
 _LARGE_B = 2**21
 # Reading a tile's windows costs about as much as this many more rows and columns would.
@@ -43,6 +48,7 @@ class _Problem(NamedTuple):
     whole: Block
     schedule: Schedule
     reading: Reading
+    first_column: int = 0
 
 
 def by_blocks(
@@ -78,7 +84,48 @@ def by_blocks(
         operands.append(
             jnp.broadcast_to(bias, batch + bias.shape[-2:]).reshape(-1, *bias.shape[-2:])
         )
-    return _fill(operands, problem).reshape(*batch, rows, columns)
+    is_large = math.prod(whole) * schedule.terms >= _WORTH_MORE_KERNELS and rows > FEW_ROWS
+    fill = _fill_large if is_large and bias is None else _fill
+    return fill(operands, problem).reshape(*batch, rows, columns)
+
+
+def _has_tiny_values(x: Array) -> Array:
+    """Sums of products of other float32 or bfloat16 values are whole multiples of `TINY`."""
+    if x.dtype not in (F32, BF16):
+        return jnp.asarray(x.dtype.itemsize > 4)
+    # XLA would store what it reduces, so bands of rows are merged first. Zero wraps round.
+    height = cdiv(x.shape[1], _BANDS)
+    firsts = [min(first, x.shape[1] - height) for first in range(0, x.shape[1], height)]
+    patterns = bits(x)
+    magnitudes = [(patterns[:, first : first + height] << 1) - 1 for first in firsts]
+    least = bits(jnp.asarray(2.0**-40, x.dtype)) << 1
+    return jnp.min(functools.reduce(lax.min, magnitudes)) < least - 1
+
+
+def _fill_large(operands: Sequence[Array], problem: _Problem) -> Array:
+    """Narrow last tiles get a kernel of their own, and operands that need no flushing do too."""
+    a, b = operands
+    columns, width = problem.whole.columns, problem.schedule.tile[1]
+    edges = [0, columns]
+    if not problem.schedule.uniform and columns > width and -columns % width > columns // 20:
+        edges.insert(1, columns // width * width)
+
+    def fill(can_be_tiny: bool) -> Array:
+        parts = []
+        for first, end in itertools.pairwise(edges):
+            part = problem._replace(
+                whole=problem.whole._replace(columns=end - first),
+                reading=problem.reading._replace(can_be_tiny=can_be_tiny),
+                first_column=first,
+            )
+            parts.append(_fill([a, from_bits(bits(b)[..., first:end], b.dtype)], part))
+        return jnp.concatenate(parts, -1)
+
+    if not problem.reading.can_be_tiny:
+        return fill(False)
+    return lax.cond(
+        _has_tiny_values(a) | _has_tiny_values(b), lambda: fill(True), lambda: fill(False)
+    )
 
 
 def _even(size: int, most: int) -> int:
@@ -99,7 +146,10 @@ def _free_block(problem: _Problem) -> Block:
     """The fastest block, for outputs that all take one order."""
     whole = problem.whole
     rows = _even(whole.rows, _BLOCK_ROWS)
-    widest = _BLOCK_OUTPUTS // rows if rows > FEW_ROWS else _FEW_ROWS_COLUMNS
+    widest = _BLOCK_OUTPUTS // rows
+    if rows <= FEW_ROWS:
+        reads_along_rows = _is_threaded(problem) and not problem.reading.transposed
+        widest = _FEW_ROWS_COLUMNS if reads_along_rows else _ONE_KERNEL_COLUMNS
     columns = min(whole.columns, round_up(_even(whole.columns, widest), STRIP))
     nothing_broadcasts = problem.a_batch == problem.b_batch == problem.batch
     if nothing_broadcasts and rows > FEW_ROWS:
@@ -169,7 +219,8 @@ def _corner(number: Index, block: Block, problem: _Problem) -> Corner:
     first_window = None
     if any(first_windows):
         row = 0 if schedule.rows_are_alike else down * block.rows
-        choice = schedule.choice(_divmod(matrix, schedule.grid[0])[1], row, across * block.columns)
+        column = problem.first_column + across * block.columns
+        choice = schedule.choice(_divmod(matrix, schedule.grid[0])[1], row, column)
         first_window = look_up(first_windows, choice)
     return Corner(
         matrix,
@@ -209,7 +260,7 @@ def _fill(operands: Sequence[Array], problem: _Problem) -> Array:
     if reading.a_by_windows:
         a, *others = operands
         width = reading.walk.width
-        by_windows = split_axis(materialize(bits(a)), 2, width).swapaxes(1, 2)
+        by_windows = split_axis(bits(materialize(a)), 2, width).swapaxes(1, 2)
         operands = [from_bits(by_windows, a.dtype).reshape(-1, a.shape[1], width), *others]
 
     def all_blocks(*arrays: Array) -> Array:
