@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jnpu
 from jnpu import Device, Order, ops
-from jnpu._order import cube_tiles
+from jnpu._order import cube_row, cube_tiles
 
 TOY = jnpu.get_soc("toy")
 _950 = jnpu.get_soc("ascend950")
@@ -282,3 +282,29 @@ def test_the_kernels_of_large_products_give_the_same_bits(scale, monkeypatch):
         "conditional" in product.lower(a, b).compile().as_text() or jax.default_backend() != "cpu"
     )
     assert_same_bits(product(a, b), reference.matmul(a, b, device, out_dtype=F32))
+
+
+@pytest.mark.parametrize("seed", [*range(8), *map(slow, range(8, 40))])
+def test_the_threaded_kernels_equal_the_reference(seed, monkeypatch):
+    """Their thresholds are lowered, so that small products take them."""
+    for name in ("_THREADED_OUTPUTS", "_LARGE_B", "_WORTH_MORE_KERNELS"):
+        monkeypatch.setattr(cube_tiles, name, 1)
+    monkeypatch.setattr(cube_tiles, "_GATHERED_OUTPUTS", 3 * 32 * 64)
+    monkeypatch.setattr(cube_tiles, "_FEW_ROWS_COLUMNS", 24)
+    monkeypatch.setattr(cube_row, "_SLAB", 3000)
+    rng = np.random.default_rng(seed)
+    device = Device("toy", int(rng.choice([1, 1, 2, 3])))
+    rows, depth = (1, 5, 20, 45)[seed % 4], int(rng.choice([64, 96, 75, 160]))
+    columns, dtype = int(rng.choice([70, 139, 300])), FLOATS[rng.integers(3)]
+    a_stack, b_stack = [((), ()), ((3,), (3,)), ((1,), (2,))][rng.integers(3)]
+    a = spiced(0, (*a_stack, rows, depth), dtype, special=True)
+    b = spiced(1, (*b_stack, depth, columns), dtype, special=True)
+    bias = spiced(2, columns, F32) if rng.integers(2) else None
+    transposed = bool(seed // 4 % 2)
+    stored = np.swapaxes(b, -1, -2) if transposed else b
+    options = {"bias": bias, "out_dtype": F32}
+    product = jax.jit(
+        lambda a, b: ops.matmul(a, b, device=device, transpose_b=transposed, **options)
+    )
+    layout = "linear" if transposed else "plain"
+    assert_same_bits(product(a, stored), reference.matmul(a, b, device, layout=layout, **options))

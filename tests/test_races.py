@@ -160,3 +160,17 @@ def test_limits_and_bad_input(call, message):
 def test_numbers_and_64_bit_arrays_reach_the_outcome():
     assert races.outcomes(lambda x, y: (x + 1, y + np.int32(2)), 1, np.int32(1)) == {(2, 3)}
     assert races.outcomes(lambda x: x, jnpu.asarray([2**40 + 1])) == {((2**40 + 1,),)}
+
+
+def test_chunks_of_runs_give_what_one_chunk_gives(monkeypatch):
+    def loop():
+        def step(carry, _):
+            i, total = carry
+            return (i + 1, total + 2 * i), None
+
+        return lax.scan(step, (np.int32(0), np.int32(0)), length=2)[0][1]
+
+    whole = races.sample(loop, reuse="all", runs=50)
+    monkeypatch.setattr("jnpu.races._run._STATES_BYTES", 1)
+    assert races.sample(loop, reuse="all", runs=50).counts == whole.counts
+    assert len(whole.counts) == 2

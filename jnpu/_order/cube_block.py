@@ -58,7 +58,6 @@ class Reading(NamedTuple):
         summed: whether B holds the sum of each step, and A is not needed.
         can_be_tiny: whether a sum can be subnormal.
         threaded: whether its passes are shared among threads.
-        a_by_windows: whether A is `[matrices * windows, M, width]`, so that a window is contiguous.
     """
 
     walk: Walk
@@ -67,7 +66,6 @@ class Reading(NamedTuple):
     summed: bool
     can_be_tiny: bool
     threaded: bool = False
-    a_by_windows: bool = False
 
 
 def _read(x: Array, corner: Sequence[Index], sizes: Sequence[int]) -> Array:
@@ -187,12 +185,6 @@ def _from_operands(
     strip = shape[-1]
     a_sizes = (block.matrices, block.rows, walk.width)
     read_a = _window_reader(a, 2, (corner.a_matrix, corner.row, 0), a_sizes, load, walk.ragged)
-    if reading.a_by_windows:
-
-        def read_a(k: Array, end: Index) -> Array:
-            window = lax.div(corner.a_matrix * walk.edges[-1] + k, np.int32(walk.width))
-            return load(read_slice(a, (window, corner.row, 0), a_sizes))
-
     b_sizes = (block.matrices, walk.width, block.columns)
     read_b = _window_reader(b, 1, (corner.b_matrix, 0, corner.column), b_sizes, load, walk.ragged)
 

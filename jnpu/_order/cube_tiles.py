@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from .._dtypes import BF16, F16, F32, FLOAT8, I32, Spec
-from .._numerics.rounding import bits, from_bits
+from .._numerics.rounding import bits
 from .additions import Load
-from .axes import pad_axis, split_axis
+from .axes import pad_axis
 from .cube_block import FEW_ROWS, STRIP, Block, Corner, Reading, block_product
 from .cube_row import step_sums
 from .cube_walk import WINDOW, Walk
@@ -40,7 +40,11 @@ _READ_AS_ROWS, _READ_AS_COLUMNS = 8, 8
 
 
 class _Problem(NamedTuple):
-    """The static description of `a[*batch, M, K] @ b[*batch, K, N]`."""
+    """The static description of `a[*batch, M, K] @ b[*batch, K, N]`.
+
+    Attributes:
+        whole, first_column: the outputs to compute, and the column of B at which they begin.
+    """
 
     batch: tuple[int, ...]
     a_batch: tuple[int, ...]
@@ -118,7 +122,7 @@ def _fill_large(operands: Sequence[Array], problem: _Problem) -> Array:
                 reading=problem.reading._replace(can_be_tiny=can_be_tiny),
                 first_column=first,
             )
-            parts.append(_fill([a, from_bits(bits(b)[..., first:end], b.dtype)], part))
+            parts.append(_fill(operands, part))
         return jnp.concatenate(parts, -1)
 
     if not problem.reading.can_be_tiny:
@@ -225,7 +229,7 @@ def _corner(number: Index, block: Block, problem: _Problem) -> Corner:
     return Corner(
         matrix,
         row=_begin(down, block.rows, whole.rows),
-        column=_begin(across, block.columns, whole.columns),
+        column=problem.first_column + _begin(across, block.columns, whole.columns),
         a_matrix=_own_matrix(matrix, problem.a_batch, problem.batch),
         b_matrix=_own_matrix(matrix, problem.b_batch, problem.batch),
         first_window=first_window,
@@ -251,24 +255,18 @@ def _fill(operands: Sequence[Array], problem: _Problem) -> Array:
     together = 1
     if threaded and (has_few_rows or not problem.schedule.uniform):
         together = _even(blocks, _GATHERED_OUTPUTS // (max(block.rows, FEW_ROWS) * block.columns))
-    reading = problem.reading._replace(
-        threaded=threaded, a_by_windows=together > 1 and not has_few_rows
-    )
+    reading = problem.reading._replace(threaded=threaded)
     if threaded and together * math.prod(block) <= _SHORT_PASS_OUTPUTS:
         reading = reading._replace(walk=_with_double_windows(reading.walk, problem.schedule))
         problem = problem._replace(reading=reading)
-    if reading.a_by_windows:
-        a, *others = operands
-        width = reading.walk.width
-        by_windows = split_axis(bits(materialize(a)), 2, width).swapaxes(1, 2)
-        operands = [from_bits(by_windows, a.dtype).reshape(-1, a.shape[1], width), *others]
 
     def all_blocks(*arrays: Array) -> Array:
         if block == problem.whole:
             return block_product(arrays, _corner(0, block, problem), block, reading)
 
         def store(number: Array, values: Array, out: Array) -> Array:
-            place = [jnp.asarray(i, I32) for i in _corner(number, block, problem)[:3]]
+            matrix, row, column = _corner(number, block, problem)[:3]
+            place = [jnp.asarray(i, I32) for i in (matrix, row, column - problem.first_column)]
             return lax.dynamic_update_slice(out, values, place, allow_negative_indices=False)
 
         def fill_some(done: Array, out: Array) -> Array:

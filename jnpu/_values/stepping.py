@@ -187,7 +187,8 @@ def watch_jax(
     watcher: Watcher,
 ) -> Any:
     """What `fn` returns. Without settings, the arithmetic is the host's own."""
-    if type(fn) is functools.partial:  # Its parts are what a cache can recognise.
+    if isinstance(fn, functools.partial) and not isinstance(fn, jax.tree_util.Partial):
+        # Its parts are what a cache can recognise.
         fn, args, kwargs = fn.func, (*fn.args, *args), fn.keywords | kwargs
     call, arrays = split_call(fn, args, kwargs)
     if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in (*arrays, key)):

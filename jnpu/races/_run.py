@@ -23,6 +23,7 @@ from ..ops._call import run_key
 from ._machine import Machine, State
 from ._program import Program, is_key
 
+_STATES_BYTES = 2**25
 MAX_RUNS = 10_000_000
 MAX_STATES = 10_000_000
 MAX_STEPS = 100_000
@@ -307,6 +308,19 @@ class Samples:
 _derive_keys = jax.jit(derive_key)
 
 
+def _in_chunks(setup: Setup, keys: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+    """Each run's results, and whether it ended. Every run in a chunk holds a whole state."""
+    aliasing = True
+
+    def run(some_keys: np.ndarray) -> Any:
+        return setup.compiled.run(setup.arguments, some_keys, aliasing, setup.max_steps)
+
+    state = jax.tree.leaves(setup.compiled.start(setup.arguments, aliasing))
+    chunk = max(1, _STATES_BYTES // sum(leaf.nbytes for leaf in state))
+    parts = [jax.device_get(run(keys[i : i + chunk])[:2]) for i in range(0, len(keys) or 1, chunk)]
+    return jax.tree.map(lambda *each: np.concatenate(each), *parts)
+
+
 def sample(
     fn: Callable[..., Any],
     /,
@@ -318,7 +332,7 @@ def sample(
     mode: str = "parallel",
     max_steps: int | None = None,
 ) -> Samples:
-    """Runs random schedules as one `jit(vmap(...))`, drawing each step evenly from those ready.
+    """Runs random schedules side by side, in chunks, drawing each step evenly from those ready.
 
     The set of outcomes is what matters; their frequencies depend on the scheduler.
 
@@ -355,7 +369,5 @@ def sample(
             f"uint32[runs, 2], not {keys.dtype}{list(keys.shape)}."
         )
     setup = set_up(fn, args, reuse, mode, max_steps)
-    aliasing = True
-    on_device = setup.compiled.run(setup.arguments, keys, aliasing, setup.max_steps)
-    leaves, finished, _ = jax.device_get(on_device)
+    leaves, finished = _in_chunks(setup, keys)
     return Samples(setup.compiled.outputs.fill(leaves), finished, keys, leaves)
