@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jnpu
 from jnpu import Device, Order, ops
-from jnpu._order import cube_row, cube_tiles
+from jnpu._order import cube_row, cube_sizes, cube_tiles
 
 TOY = jnpu.get_soc("toy")
 _950 = jnpu.get_soc("ascend950")
@@ -287,10 +287,11 @@ def test_the_kernels_of_large_products_give_the_same_bits(scale, monkeypatch):
 @pytest.mark.parametrize("seed", [*range(8), *map(slow, range(8, 40))])
 def test_the_threaded_kernels_equal_the_reference(seed, monkeypatch):
     """Their thresholds are lowered, so that small products take them."""
-    for name in ("_THREADED_OUTPUTS", "_LARGE_B", "_WORTH_MORE_KERNELS"):
+    for name in ("_LARGE_B", "_WORTH_MORE_KERNELS"):
         monkeypatch.setattr(cube_tiles, name, 1)
-    monkeypatch.setattr(cube_tiles, "_GATHERED_OUTPUTS", 3 * 32 * 64)
-    monkeypatch.setattr(cube_tiles, "_FEW_ROWS_COLUMNS", 24)
+    monkeypatch.setattr(cube_sizes, "_THREADED_OUTPUTS", 1)
+    monkeypatch.setattr(cube_sizes, "_GATHERED_OUTPUTS", 3 * 32 * 64)
+    monkeypatch.setattr(cube_sizes, "_FEW_ROWS_COLUMNS", 24)
     monkeypatch.setattr(cube_row, "_SLAB", 3000)
     rng = np.random.default_rng(seed)
     device = Device("toy", int(rng.choice([1, 1, 2, 3])))

@@ -1,10 +1,9 @@
-"""The cube on a CPU: cuts the output into blocks that stay in cache, and fills them in turn."""
+"""The cube on a CPU: lays the operands out, and fills the output's blocks in turn."""
 
 import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,43 +15,17 @@ from .additions import Load
 from .axes import pad_axis
 from .cube_block import FEW_ROWS, STRIP, Block, Corner, Reading, block_product
 from .cube_row import step_sums
+from .cube_sizes import Problem, cut
 from .cube_walk import WINDOW, Walk
 from .hints import Index, as_one_kernel, look_up, materialize
 from .order import cdiv, round_up
 from .schedule import Schedule
 
-# The largest blocks whose accumulators and operands stay in cache.
-_BLOCK_ROWS = 1024
-_BLOCK_OUTPUTS = 2**20
-_GATHERED_OUTPUTS = 2**20
-_ONE_KERNEL_COLUMNS = 256
-_FEW_ROWS_COLUMNS = 1280
-# Below this many outputs in a pass, handing it to threads costs more than running it.
-_THREADED_OUTPUTS = 2**14
-_SHORT_PASS_OUTPUTS = 2**18
 # From this many products, a tenth of the time is worth compiling further kernels.
 _WORTH_MORE_KERNELS = 2**30
 _BANDS = 16
 # From this many elements of a plain B, one row's step sums are worth a pass of their own.
 _LARGE_B = 2**21
-# Reading a tile's windows costs about as much as this many more rows and columns would.
-_READ_AS_ROWS, _READ_AS_COLUMNS = 8, 8
-
-
-class _Problem(NamedTuple):
-    """The static description of `a[*batch, M, K] @ b[*batch, K, N]`.
-
-    Attributes:
-        whole, first_column: the outputs to compute, and the column of B at which they begin.
-    """
-
-    batch: tuple[int, ...]
-    a_batch: tuple[int, ...]
-    b_batch: tuple[int, ...]
-    whole: Block
-    schedule: Schedule
-    reading: Reading
-    first_column: int = 0
 
 
 def by_blocks(
@@ -82,7 +55,7 @@ def by_blocks(
 
     whole = Block(math.prod(batch), rows, columns)
     reading = Reading(walk, load, transposed, summed, can_be_tiny)
-    problem = _Problem(batch, a.shape[:-2], b.shape[:-2], whole, schedule, reading)
+    problem = Problem(batch, a.shape[:-2], b.shape[:-2], whole, schedule, reading)
     operands = [a.reshape(-1, *a.shape[-2:]), b.reshape(-1, *b.shape[-2:])]
     if bias is not None:
         operands.append(
@@ -106,7 +79,7 @@ def _has_tiny_values(x: Array) -> Array:
     return jnp.min(functools.reduce(lax.min, magnitudes)) < least - 1
 
 
-def _fill_large(operands: Sequence[Array], problem: _Problem) -> Array:
+def _fill_large(operands: Sequence[Array], problem: Problem) -> Array:
     """Narrow last tiles get a kernel of their own, and operands that need no flushing do too."""
     a, b = operands
     columns, width = problem.whole.columns, problem.schedule.tile[1]
@@ -130,55 +103,6 @@ def _fill_large(operands: Sequence[Array], problem: _Problem) -> Array:
     return lax.cond(
         _has_tiny_values(a) | _has_tiny_values(b), lambda: fill(True), lambda: fill(False)
     )
-
-
-def _even(size: int, most: int) -> int:
-    """The length of the fewest equal pieces of at most `most` that cover `size`."""
-    return cdiv(size, cdiv(size, max(most, 1)))
-
-
-def _is_threaded(problem: _Problem) -> bool:
-    matrices, rows, columns = problem.whole
-    if problem.reading.summed or (rows <= FEW_ROWS and problem.reading.walk.ragged):
-        return False
-    if rows > FEW_ROWS:
-        return matrices * rows * columns >= _THREADED_OUTPUTS
-    return matrices * max(rows, STRIP) * columns >= _THREADED_OUTPUTS
-
-
-def _free_block(problem: _Problem) -> Block:
-    """The fastest block, for outputs that all take one order."""
-    whole = problem.whole
-    rows = _even(whole.rows, _BLOCK_ROWS)
-    widest = _BLOCK_OUTPUTS // rows
-    if rows <= FEW_ROWS:
-        reads_along_rows = _is_threaded(problem) and not problem.reading.transposed
-        widest = _FEW_ROWS_COLUMNS if reads_along_rows else _ONE_KERNEL_COLUMNS
-    columns = min(whole.columns, round_up(_even(whole.columns, widest), STRIP))
-    nothing_broadcasts = problem.a_batch == problem.b_batch == problem.batch
-    if nothing_broadcasts and rows > FEW_ROWS:
-        return Block(_even(whole.matrices, _BLOCK_OUTPUTS // (rows * columns)), rows, columns)
-    return Block(1, rows, columns)
-
-
-def _part_of_a_tile(problem: _Problem) -> Block:
-    """The block that lies within one tile, and wastes least at the output's edges."""
-    _, rows, columns = problem.whole
-    height, width = problem.schedule.tile
-
-    def parts(tile: int, size: int) -> list[int]:
-        return (
-            [size]
-            if size <= tile
-            else [tile // n for n in (1, 2, 4) if tile % (n * STRIP) == 0] or [tile]
-        )
-
-    def cost(block: tuple[int, int]) -> int:
-        count = cdiv(rows, block[0]) * cdiv(columns, block[1])
-        return count * (block[0] + _READ_AS_ROWS) * (block[1] + _READ_AS_COLUMNS)
-
-    heights = [_even(rows, _BLOCK_ROWS)] if problem.schedule.rows_are_alike else parts(height, rows)
-    return Block(1, *min(itertools.product(heights, parts(width, columns)), key=cost))
 
 
 def _divmod(number: Index, by: int) -> tuple[Index, Index]:
@@ -213,7 +137,7 @@ def _begin(number: Index, length: int, size: int) -> Index:
     return jnp.minimum(number * length, size - length)
 
 
-def _corner(number: Index, block: Block, problem: _Problem) -> Corner:
+def _corner(number: Index, block: Block, problem: Problem) -> Corner:
     """Blocks are numbered row-major over [matrices, rows, columns]."""
     whole, schedule = problem.whole, problem.schedule
     band, across = _divmod(number, cdiv(whole.columns, block.columns))
@@ -236,29 +160,10 @@ def _corner(number: Index, block: Block, problem: _Problem) -> Corner:
     )
 
 
-def _with_double_windows(walk: Walk, schedule: Schedule) -> Walk:
-    """Two steps in a pass halve the cost of waking threads. More would run out of registers."""
-    if walk.step != WINDOW:
-        return walk
-    bounds = [*walk.edges, *(order.start for order in schedule.orders)]
-    return (
-        walk if any(bound % (2 * WINDOW) for bound in bounds) else walk._replace(width=2 * WINDOW)
-    )
-
-
-def _fill(operands: Sequence[Array], problem: _Problem) -> Array:
-    """Blocks with orders of their own are too small to be worth threads, so several go together."""
-    threaded = _is_threaded(problem)
-    has_few_rows = problem.whole.rows <= FEW_ROWS
-    block = _free_block(problem) if problem.schedule.uniform else _part_of_a_tile(problem)
+def _fill(operands: Sequence[Array], problem: Problem) -> Array:
+    block, together, reading = cut(problem)
+    problem = problem._replace(reading=reading)
     blocks = math.prod(map(cdiv, problem.whole, block))
-    together = 1
-    if threaded and (has_few_rows or not problem.schedule.uniform):
-        together = _even(blocks, _GATHERED_OUTPUTS // (max(block.rows, FEW_ROWS) * block.columns))
-    reading = problem.reading._replace(threaded=threaded)
-    if threaded and together * math.prod(block) <= _SHORT_PASS_OUTPUTS:
-        reading = reading._replace(walk=_with_double_windows(reading.walk, problem.schedule))
-        problem = problem._replace(reading=reading)
 
     def all_blocks(*arrays: Array) -> Array:
         if block == problem.whole:
@@ -284,6 +189,6 @@ def _fill(operands: Sequence[Array], problem: _Problem) -> Array:
 
         return lax.fori_loop(0, cdiv(blocks, together), fill_some, jnp.zeros(problem.whole, F32))
 
-    if threaded:
+    if reading.threaded:
         return all_blocks(*operands)
     return as_one_kernel(all_blocks, Spec(tuple(problem.whole), F32), *operands)

@@ -96,7 +96,8 @@ class Overflows(tuple[Overflow, ...]):
         if len(self) > _SHOWN:
             lines.append(f"  and {len(self) - _SHOWN} more")
         tightest = sorted(self.headroom.items(), key=lambda item: item[1].factor)[:5]
-        lines += ["Least headroom:"] * bool(tightest)
+        if tightest:
+            lines.append("Least headroom:")
         for scope, room in tightest:
             left = f"{room.factor:.3g} times {room.largest:.4g}" if room.factor else "none"
             line = "" if room.source == UNKNOWN else f" at {room.source}"
@@ -125,6 +126,10 @@ def _floats(arrays: Iterable[Any]) -> list[np.ndarray]:
     return [x for x in map(np.asarray, arrays) if is_float(x.dtype)]
 
 
+def _broadcasts_to(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
+    return len(shape) <= len(full) and all(n in (1, m) for n, m in zip(shape[::-1], full[::-1]))
+
+
 def _from_finite_inputs(op: Executed, output: np.ndarray) -> np.ndarray | bool:
     """Which elements come from finite inputs alone."""
     is_masked = any(launch.name in _MASKED for launch in op.launches)
@@ -134,11 +139,7 @@ def _from_finite_inputs(op: Executed, output: np.ndarray) -> np.ndarray | bool:
     elements_meet = any(
         launch.op and launch.op.axes(launch.inputs).actions for launch in op.launches
     )
-    lined_up = all(
-        x.ndim <= output.ndim
-        and all(n in (1, m) for n, m in zip(x.shape[::-1], output.shape[::-1]))
-        for x in usable
-    )
+    lined_up = all(_broadcasts_to(x.shape, output.shape) for x in usable)
     if elements_meet or not lined_up:
         return all(x.all() for x in usable)
     return functools.reduce(np.logical_and, usable, True)
@@ -153,23 +154,27 @@ def _new_in(op: Executed, outputs: Sequence[np.ndarray]) -> Iterator[tuple[Kind,
 
 
 def _may_have_saturated(op: Executed, outputs: Sequence[np.ndarray], tops: Sequence[float]) -> bool:
+    """Whether the op is worth running again without saturation."""
+    if not any(launch.device.saturates for launch in op.launches):
+        return False
     if any(top >= _largest_value(x.dtype) for x, top in zip(outputs, tops)):
         return True
+
     launches = [launch for launch in op.launches if launch.op]
-    if any(
-        launch.op and launch.op.multiplies and launch.inputs[0].dtype == F32 for launch in launches
-    ):
+    products = [launch for launch in launches if launch.op and launch.op.multiplies]
+    if any(product.inputs[0].dtype == F32 for product in products):
         # The cube may have taken them as float16.
         return max(*tops, *map(_top, _floats(op.inputs))) >= _largest_value(F16)
-    if any(
-        launch.plan.output.dtype != outputs[0].dtype
-        for launch in launches[:-1]
-        if launch.name == "cast"
-    ):
+    inner_casts = [launch for launch in launches[:-1] if launch.name == "cast"]
+    if any(cast.plan.output.dtype != outputs[0].dtype for cast in inner_casts):
         return True  # As under a precision mode.
-    return any(launch.name not in _NEVER_INVALID for launch in launches) and not all(
-        x.all() for x in outputs
-    )
+
+    can_hide_nan = any(launch.name not in _NEVER_INVALID for launch in launches)
+    return can_hide_nan and not all(x.all() for x in outputs)
+
+
+def _times_below_largest(top: float, dtype: np.dtype) -> float:
+    return _largest_value(dtype) / top if top else np.inf
 
 
 class OverflowWatcher(Watcher):
@@ -185,14 +190,9 @@ class OverflowWatcher(Watcher):
             if not all(map(np.isfinite, tops)):
                 found += _new_in(op, outputs)
                 tops = [_top(x[np.isfinite(x)]) for x in outputs]
-            elif (
-                outputs
-                and any(each.device.saturates for each in op.launches)
-                and _may_have_saturated(op, outputs, tops)
-            ):
-                found += [
-                    ("saturated", count) for _, count in _new_in(op, _floats(op.unsaturated()))
-                ]
+            elif outputs and _may_have_saturated(op, outputs, tops):
+                unsaturated = _floats(op.unsaturated())
+                found += [("saturated", count) for _, count in _new_in(op, unsaturated)]
         for kind, count in found:
             if count:
                 key = op.site, op.name, kind
@@ -200,7 +200,7 @@ class OverflowWatcher(Watcher):
 
         overflowed = any(count and kind != "nan" for kind, count in found)
         for output, top in zip(outputs, tops):
-            factor = 0 if overflowed else _largest_value(output.dtype) / top if top else np.inf
+            factor = 0 if overflowed else _times_below_largest(top, output.dtype)
             so_far = self._headroom.get(op.site.scope)
             if so_far is None or factor < so_far.factor:
                 self._headroom[op.site.scope] = Headroom(

@@ -189,7 +189,8 @@ def watch_jax(
     """What `fn` returns. Without settings, the arithmetic is the host's own."""
     if isinstance(fn, functools.partial) and not isinstance(fn, jax.tree_util.Partial):
         # Its parts are what a cache can recognise.
-        fn, args, kwargs = fn.func, (*fn.args, *args), fn.keywords | kwargs
+        args, kwargs = (*fn.args, *args), fn.keywords | kwargs
+        fn = fn.func
     call, arrays = split_call(fn, args, kwargs)
     if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in (*arrays, key)):
         raise ArgumentError("This needs values, so it takes no shapes and cannot be transformed.")

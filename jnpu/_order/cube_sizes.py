@@ -1,0 +1,120 @@
+"""How the CPU cuts up a matmul: blocks that stay in cache, and passes that are worth threads.
+
+Only speed depends on these choices. The bits never do.
+"""
+
+import itertools
+import math
+from typing import NamedTuple
+
+from .cube_block import FEW_ROWS, STRIP, Block, Reading
+from .cube_walk import WINDOW, Walk
+from .order import cdiv, round_up
+from .schedule import Schedule
+
+# The largest blocks whose accumulators and operands stay in cache.
+_BLOCK_ROWS = 1024
+_BLOCK_OUTPUTS = 2**20
+_GATHERED_OUTPUTS = 2**20
+_ONE_KERNEL_COLUMNS = 256
+_FEW_ROWS_COLUMNS = 1280
+# Below this many outputs in a pass, handing it to threads costs more than running it.
+_THREADED_OUTPUTS = 2**14
+_SHORT_PASS_OUTPUTS = 2**18
+# Reading a tile's windows costs about as much as this many more rows and columns would.
+_READ_AS_ROWS, _READ_AS_COLUMNS = 8, 8
+
+
+class Problem(NamedTuple):
+    """The static description of `a[*batch, M, K] @ b[*batch, K, N]`.
+
+    Attributes:
+        whole, first_column: the outputs to compute, and the column of B at which they begin.
+    """
+
+    batch: tuple[int, ...]
+    a_batch: tuple[int, ...]
+    b_batch: tuple[int, ...]
+    whole: Block
+    schedule: Schedule
+    reading: Reading
+    first_column: int = 0
+
+
+def _even(size: int, most: int) -> int:
+    """The length of the fewest equal pieces of at most `most` that cover `size`."""
+    return cdiv(size, cdiv(size, max(most, 1)))
+
+
+def _is_threaded(problem: Problem) -> bool:
+    matrices, rows, columns = problem.whole
+    if problem.reading.summed or (rows <= FEW_ROWS and problem.reading.walk.ragged):
+        return False
+    if rows > FEW_ROWS:
+        return matrices * rows * columns >= _THREADED_OUTPUTS
+    return matrices * max(rows, STRIP) * columns >= _THREADED_OUTPUTS
+
+
+def _free_block(problem: Problem) -> Block:
+    """The fastest block, for outputs that all take one order."""
+    whole = problem.whole
+    rows = _even(whole.rows, _BLOCK_ROWS)
+    widest = _BLOCK_OUTPUTS // rows
+    if rows <= FEW_ROWS:
+        reads_along_rows = _is_threaded(problem) and not problem.reading.transposed
+        widest = _FEW_ROWS_COLUMNS if reads_along_rows else _ONE_KERNEL_COLUMNS
+    columns = min(whole.columns, round_up(_even(whole.columns, widest), STRIP))
+    nothing_broadcasts = problem.a_batch == problem.b_batch == problem.batch
+    if nothing_broadcasts and rows > FEW_ROWS:
+        return Block(_even(whole.matrices, _BLOCK_OUTPUTS // (rows * columns)), rows, columns)
+    return Block(1, rows, columns)
+
+
+def _part_of_a_tile(problem: Problem) -> Block:
+    """The block that lies within one tile, and wastes least at the output's edges."""
+    _, rows, columns = problem.whole
+    height, width = problem.schedule.tile
+
+    def parts(tile: int, size: int) -> list[int]:
+        if size <= tile:
+            return [size]
+        in_whole_strips = [tile // n for n in (1, 2, 4) if tile % (n * STRIP) == 0]
+        return in_whole_strips or [tile]
+
+    def cost(block: tuple[int, int]) -> int:
+        count = cdiv(rows, block[0]) * cdiv(columns, block[1])
+        return count * (block[0] + _READ_AS_ROWS) * (block[1] + _READ_AS_COLUMNS)
+
+    heights = [_even(rows, _BLOCK_ROWS)] if problem.schedule.rows_are_alike else parts(height, rows)
+    return Block(1, *min(itertools.product(heights, parts(width, columns)), key=cost))
+
+
+def _with_double_windows(walk: Walk, schedule: Schedule) -> Walk:
+    """Two steps in a pass halve the cost of waking threads. More would run out of registers."""
+    if walk.step != WINDOW:
+        return walk
+    bounds = [*walk.edges, *(order.start for order in schedule.orders)]
+    return (
+        walk if any(bound % (2 * WINDOW) for bound in bounds) else walk._replace(width=2 * WINDOW)
+    )
+
+
+def cut(problem: Problem) -> tuple[Block, int, Reading]:
+    """The block, how many of them go through together, and how they read their operands.
+
+    Blocks with orders of their own are too small to be worth threads, so several go together.
+    """
+    schedule = problem.schedule
+    block = _free_block(problem) if schedule.uniform else _part_of_a_tile(problem)
+    if not _is_threaded(problem):
+        return block, 1, problem.reading
+
+    together = 1
+    if problem.whole.rows <= FEW_ROWS or not schedule.uniform:
+        blocks = math.prod(map(cdiv, problem.whole, block))
+        outputs_in_each = max(block.rows, FEW_ROWS) * block.columns
+        together = _even(blocks, _GATHERED_OUTPUTS // outputs_in_each)
+    walk = problem.reading.walk
+    if together * math.prod(block) <= _SHORT_PASS_OUTPUTS:
+        walk = _with_double_windows(walk, schedule)
+    return block, together, problem.reading._replace(walk=walk, threaded=True)
