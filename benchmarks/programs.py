@@ -114,7 +114,7 @@ def startup() -> None:
 
 
 _FIRST_CALL = """
-import resource, sys, time, jax, jax.numpy as jnp, jnpu
+import pathlib, sys, time, jax, jax.numpy as jnp, jnpu
 def model(weights, x):
     for w in weights:
         x = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6)
@@ -123,7 +123,10 @@ def model(weights, x):
 weights = [jnp.ones((64, 64), "bfloat16")] * int(sys.argv[1])
 start = time.perf_counter()
 jnpu.emulate(model, jnpu.Device("ascend910b", 1))(weights, weights[0][:8]).block_until_ready()
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+seconds = time.perf_counter() - start
+# getrusage would count the parent's peak too.
+kilobytes = pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+print(seconds, int(kilobytes) / 1024)
 """
 
 

@@ -117,8 +117,8 @@ def _fused(tokens: int, width: int = 3584) -> None:
 
 
 def serving() -> None:
-    _grouped(6000, 1408, 768)
-    _grouped(14000, 896, 640)
+    _grouped(7000, 1280, 896)
+    _grouped(12000, 1024, 704)
     for rows in (3, 700):
         for transposed in (False, True):
             _narrow(rows, 3584, 2304, transposed)

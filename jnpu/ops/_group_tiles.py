@@ -14,10 +14,10 @@ from .._order.platform import on_cpu
 
 _TALLEST_TILE = 512
 # A group's last tile is the lowest that holds its rows. These are shares of the mean load.
-_HEIGHTS = (0.3, 0.55, 0.8, 1.05, 1.3)
+_HEIGHTS = (0.3, 0.5, 0.7, 0.9, 1.1, 1.35, 1.6, 2.0)
 _WORTH_SEVERAL_HEIGHTS = 2**30  # Products. Each height is compiled by itself.
 # Tiles are multiplied together until they have this many outputs, or weights.
-_CPU_OUTPUTS, _CPU_WEIGHTS = 2**17, 2**22
+_CPU_OUTPUTS, _CPU_WEIGHTS = 2**16, 2**22
 _GPU_OUTPUTS, _GPU_WEIGHTS = 2**23, 2**27
 
 
