@@ -77,8 +77,11 @@ class Cutter:
 
     def _is_heavy(self, step: Step) -> bool:
         launch, rewrite, _ = self._dispatched.decisions[step]
-        launches = self._dispatched.launches(rewrite) if rewrite else [launch] if launch else []
-        return bool(step.programs) or any(each.claims for each in launches)
+        if step.programs:
+            return True
+        if rewrite:
+            return any(each.claims for each in self._dispatched.launches(rewrite))
+        return bool(launch and launch.claims)
 
     def _form(self, step: Step) -> Hashable:
         """Equal for steps that compute the same from their operands."""

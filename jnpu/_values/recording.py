@@ -173,7 +173,9 @@ def record(
         >>> jnpu.compare(*runs).first.op
         'mul'
     """
-    names = None if scopes is None else [scopes] if isinstance(scopes, str) else list(scopes)
+    if isinstance(scopes, str):
+        scopes = [scopes]
+    names = None if scopes is None else list(scopes)
     recorder = _Recorder(names, whole_number("max_bytes", max_bytes, least=1))
     result = watch(recorder, fn, args, kwargs, device, key, levels, host, rules)
     _check_scopes(names or (), recorder.scopes_met)

@@ -43,9 +43,12 @@ class Tiles(NamedTuple):
         starts = jnp.concatenate([jnp.zeros(1, I32), ends[:-1]])
         counts = cdiv(ends - starts, height)
         tile_ends = jnp.cumsum(counts, dtype=I32)
-        numbers = lax.iota(I32, max(1, min(rows, len(ends) + rows // height)))
+        # Every tile has a row, and only the last of each group can be short.
+        most_tiles = min(rows, len(ends) + rows // height)
+        numbers = lax.iota(I32, max(1, most_tiles))
         group = jnp.sum(tile_ends[:-1] <= numbers[:, None], 1, I32)
-        first = starts[group] + (numbers - (tile_ends - counts)[group]) * height
+        place_in_group = numbers - (tile_ends - counts)[group]
+        first = starts[group] + place_in_group * height
         return cls(group, first, jnp.clip(ends[group] - first, 0, height))
 
     def take(self, numbers: Array) -> "Tiles":
