@@ -106,7 +106,8 @@ def to_float32(x: Array) -> Array:
         pattern = bits(x).astype(U32)
         return from_bits(lax.shift_left(pattern, np.uint32(16)), F32)
     if x.dtype == F16:
-        return _from_half(from_bits(x, I16))
+        # The minimum turns one NaN into another. XLA cannot skip an earlier rounding across it.
+        return _from_half_bits(from_bits(lax.min(bits(x), np.uint16(0xFFFE)), I16))
     if x.dtype == E5M2:
         return _from_half_bits(from_bits(x, I8).astype(I16) << 8)
     if x.dtype == E4M3:

@@ -7,8 +7,9 @@ import itertools
 import math
 from typing import NamedTuple
 
-from .cube_block import FEW_ROWS, STRIP, Block, Reading
+from .cube_block import FEW_ROWS, STRIP
 from .cube_walk import WINDOW, Walk
+from .cube_windows import Block, Reading
 from .order import cdiv, round_up
 from .schedule import Schedule
 
@@ -21,6 +22,7 @@ _FEW_ROWS_COLUMNS = 1280
 # Below this many outputs in a pass, handing it to threads costs more than running it.
 _THREADED_OUTPUTS = 2**14
 _SHORT_PASS_OUTPUTS = 2**18
+_STAGED_BYTES = 2**22
 # Reading a tile's windows costs about as much as this many more rows and columns would.
 _READ_AS_ROWS, _READ_AS_COLUMNS = 8, 8
 
@@ -39,6 +41,10 @@ class Problem(NamedTuple):
     schedule: Schedule
     reading: Reading
     first_column: int = 0
+
+    @property
+    def products(self) -> int:
+        return math.prod(self.whole) * self.schedule.terms
 
 
 def _even(size: int, most: int) -> int:
@@ -99,6 +105,13 @@ def _with_double_windows(walk: Walk, schedule: Schedule) -> Walk:
     )
 
 
+def _staged_windows(block: Block, walk: Walk) -> int:
+    """A pass that only adds wakes the threads once. With its two reads, it would three times."""
+    window_bytes = block.matrices * walk.width * (8 * block.rows + 4 * block.columns)
+    longest = max(end - begin for begin, end in itertools.pairwise(walk.edges))
+    return _even(cdiv(longest, walk.width), max(2, _STAGED_BYTES // window_bytes))
+
+
 def cut(problem: Problem) -> tuple[Block, int, Reading]:
     """The block, how many of them go through together, and how they read their operands.
 
@@ -115,6 +128,9 @@ def cut(problem: Problem) -> tuple[Block, int, Reading]:
         outputs_in_each = max(block.rows, FEW_ROWS) * block.columns
         together = _even(blocks, _GATHERED_OUTPUTS // outputs_in_each)
     walk = problem.reading.walk
+    if problem.whole.rows > FEW_ROWS:
+        staged = _staged_windows(block._replace(matrices=together * block.matrices), walk)
+        return block, together, problem.reading._replace(threaded=True, staged=staged)
     if together * math.prod(block) <= _SHORT_PASS_OUTPUTS:
         walk = _with_double_windows(walk, schedule)
     return block, together, problem.reading._replace(walk=walk, threaded=True)

@@ -1,7 +1,5 @@
 """The cube on a CPU: lays the operands out, and fills the output's blocks in turn."""
 
-import functools
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -13,16 +11,20 @@ from .._dtypes import BF16, F16, F32, FLOAT8, I32, Spec
 from .._numerics.rounding import bits
 from .additions import Load
 from .axes import pad_axis
-from .cube_block import FEW_ROWS, STRIP, Block, Corner, Reading, block_product
+from .cube_block import FEW_ROWS, STRIP, block_product
 from .cube_row import step_sums
 from .cube_sizes import Problem, cut
 from .cube_walk import WINDOW, Walk
-from .hints import Index, as_one_kernel, look_up, materialize
+from .cube_windows import Block, Corner, Reading
+from .hints import Index, as_one_kernel, look_up, materialize, read_slice
 from .order import cdiv, round_up
 from .schedule import Schedule
 
-# From this many products, a tenth of the time is worth compiling further kernels.
-_WORTH_MORE_KERNELS = 2**30
+# From this many products, a tenth of the time is worth compiling a second kernel, or all again.
+_WORTH_TWO_KERNELS = 2**28
+_WORTH_TWO_PARTS = 2**30
+# With fewer rows or columns, a search for tiny values costs more than it saves.
+_WORTH_A_SEARCH = 128
 _BANDS = 16
 # From this many elements of a plain B, one row's step sums are worth a pass of their own.
 _LARGE_B = 2**21
@@ -61,48 +63,52 @@ def by_blocks(
         operands.append(
             jnp.broadcast_to(bias, batch + bias.shape[-2:]).reshape(-1, *bias.shape[-2:])
         )
-    is_large = math.prod(whole) * schedule.terms >= _WORTH_MORE_KERNELS and rows > FEW_ROWS
-    fill = _fill_large if is_large and bias is None else _fill
-    return fill(operands, problem).reshape(*batch, rows, columns)
+    if rows > FEW_ROWS and bias is None:
+        problem = _with_flushing_on_demand(operands, problem)
+    parts = [_fill(operands, part) for part in _without_narrow_tiles(problem)]
+    return jnp.concatenate(parts, -1).reshape(*batch, rows, columns)
 
 
 def _has_tiny_values(x: Array) -> Array:
     """Sums of products of other float32 or bfloat16 values are whole multiples of `TINY`."""
     if x.dtype not in (F32, BF16):
         return jnp.asarray(x.dtype.itemsize > 4)
-    # XLA would store what it reduces, so bands of rows are merged first. Zero wraps round.
-    height = cdiv(x.shape[1], _BANDS)
-    firsts = [min(first, x.shape[1] - height) for first in range(0, x.shape[1], height)]
-    patterns = bits(x)
-    magnitudes = [(patterns[:, first : first + height] << 1) - 1 for first in firsts]
+    # XLA would store what it reduces, so bands of rows are merged first.
+    band = (len(x), cdiv(x.shape[1], _BANDS), x.shape[2])
     least = bits(jnp.asarray(2.0**-40, x.dtype)) << 1
-    return jnp.min(functools.reduce(lax.min, magnitudes)) < least - 1
+
+    def merge_band(number: Array, smallest: Array) -> Array:
+        patterns = bits(read_slice(x, (0, number * band[1], 0), band))
+        return lax.min(smallest, (patterns << 1) - 1)  # Zero wraps round.
+
+    return jnp.min(lax.fori_loop(0, _BANDS, merge_band, jnp.full(band, least))) < least - 1
 
 
-def _fill_large(operands: Sequence[Array], problem: Problem) -> Array:
-    """Narrow last tiles get a kernel of their own, and operands that need no flushing do too."""
+def _with_flushing_on_demand(operands: Sequence[Array], problem: Problem) -> Problem:
+    """Flushing costs a seventh of the time, and most operands have no need of it."""
+    is_worth_a_search = min(problem.whole[1:]) >= _WORTH_A_SEARCH
+    if not (problem.reading.can_be_tiny and is_worth_a_search):
+        return problem
+    if problem.products < _WORTH_TWO_KERNELS:
+        return problem
     a, b = operands
-    columns, width = problem.whole.columns, problem.schedule.tile[1]
-    edges = [0, columns]
-    if not problem.schedule.uniform and columns > width and -columns % width > columns // 20:
-        edges.insert(1, columns // width * width)
+    can_be_tiny = _has_tiny_values(a) | _has_tiny_values(b)
+    return problem._replace(reading=problem.reading._replace(can_be_tiny=can_be_tiny))
 
-    def fill(can_be_tiny: bool) -> Array:
-        parts = []
-        for first, end in itertools.pairwise(edges):
-            part = problem._replace(
-                whole=problem.whole._replace(columns=end - first),
-                reading=problem.reading._replace(can_be_tiny=can_be_tiny),
-                first_column=first,
-            )
-            parts.append(_fill(operands, part))
-        return jnp.concatenate(parts, -1)
 
-    if not problem.reading.can_be_tiny:
-        return fill(False)
-    return lax.cond(
-        _has_tiny_values(a) | _has_tiny_values(b), lambda: fill(True), lambda: fill(False)
-    )
+def _without_narrow_tiles(problem: Problem) -> list[Problem]:
+    """Narrow last tiles become a problem of their own, if they would waste much."""
+    whole, schedule = problem.whole, problem.schedule
+    width = schedule.tile[1]
+    edge = whole.columns // width * width
+    wastes_much = edge > 0 and -whole.columns % width > whole.columns // 20
+    is_large = problem.products >= _WORTH_TWO_PARTS and whole.rows > FEW_ROWS
+    if schedule.uniform or not (wastes_much and is_large):
+        return [problem]
+    return [
+        problem._replace(whole=whole._replace(columns=edge)),
+        problem._replace(whole=whole._replace(columns=whole.columns - edge), first_column=edge),
+    ]
 
 
 def _divmod(number: Index, by: int) -> tuple[Index, Index]:

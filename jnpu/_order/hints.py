@@ -58,7 +58,7 @@ def as_one_kernel(fn: Kernel, result: Spec, *args: Any) -> Array:
 def read_slice(x: Array, corner: Sequence[Index], sizes: Sequence[int]) -> Array:
     """`lax.dynamic_slice` for use in a loop.
 
-    If the corner has vectors, as long as the first size, each item of the first axis has its own.
+    If the corner has arrays, each of their items gives a slice, and their axes replace the first.
     """
     starts = [jnp.asarray(index, I32) for index in corner]
     if x.dtype in (BF16, *FLOAT8):
@@ -68,8 +68,9 @@ def read_slice(x: Array, corner: Sequence[Index], sizes: Sequence[int]) -> Array
         return from_bits(read_slice(bits(x), starts, sizes), x.dtype)
     if not any(start.ndim for start in starts):
         return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
-    numbers = lax.GatherDimensionNumbers(tuple(range(1, x.ndim)), (0,), tuple(range(x.ndim)))
     indices = materialize(jnp.stack(jnp.broadcast_arrays(*starts), -1))
+    sliced_axes = tuple(indices.ndim - 1 + axis for axis in range(x.ndim - 1))
+    numbers = lax.GatherDimensionNumbers(sliced_axes, (0,), tuple(range(x.ndim)))
     return lax.gather(x, indices, numbers, (1, *sizes[1:]), mode="promise_in_bounds")
 
 
