@@ -269,30 +269,33 @@ def test_bad_input(a, b, options, error, message):
     assert isinstance(raised.value, jnpu.Error)
 
 
+@pytest.fixture
+def small_is_large(monkeypatch):
+    """Lowers the thresholds, so that small products take the kernels of large ones."""
+    for name in ("_LARGE_B", "_WORTH_TWO_KERNELS", "_WORTH_TWO_PARTS", "_WORTH_A_SEARCH"):
+        monkeypatch.setattr(cube_tiles, name, 1)
+    monkeypatch.setattr(cube_sizes, "_THREADED_OUTPUTS", 1)
+    monkeypatch.setattr(cube_sizes, "_GATHERED_OUTPUTS", 3 * 32 * 64)
+    monkeypatch.setattr(cube_sizes, "_STAGED_BYTES", 2**16)
+    monkeypatch.setattr(cube_sizes, "_FEW_ROWS_COLUMNS", 24)
+    monkeypatch.setattr(cube_row, "_SLAB", 3000)
+
+
 @pytest.mark.parametrize("scale", [1, 2.0**-66])
-def test_the_kernels_of_large_products_give_the_same_bits(scale, monkeypatch):
+def test_the_kernels_of_large_products_give_the_same_bits(scale, small_is_large):
     device = Device("toy", 1)
     a, b = (
         (spiced(seed, shape, F32) * scale).astype(BF16)
         for seed, shape in enumerate([(40, 48), (48, 72)])
     )
-    monkeypatch.setattr(cube_tiles, "_WORTH_MORE_KERNELS", 1)
     product = jax.jit(lambda a, b: ops.matmul(a, b, device=device, out_dtype=F32))
-    assert (
-        "conditional" in product.lower(a, b).compile().as_text() or jax.default_backend() != "cpu"
-    )
+    searches_for_tiny_values = "stablehlo.minimum across" in product.lower(a, b).as_text()
+    assert searches_for_tiny_values or jax.default_backend() != "cpu"
     assert_same_bits(product(a, b), reference.matmul(a, b, device, out_dtype=F32))
 
 
-@pytest.mark.parametrize("seed", [*range(8), *map(slow, range(8, 40))])
-def test_the_threaded_kernels_equal_the_reference(seed, monkeypatch):
-    """Their thresholds are lowered, so that small products take them."""
-    for name in ("_LARGE_B", "_WORTH_MORE_KERNELS"):
-        monkeypatch.setattr(cube_tiles, name, 1)
-    monkeypatch.setattr(cube_sizes, "_THREADED_OUTPUTS", 1)
-    monkeypatch.setattr(cube_sizes, "_GATHERED_OUTPUTS", 3 * 32 * 64)
-    monkeypatch.setattr(cube_sizes, "_FEW_ROWS_COLUMNS", 24)
-    monkeypatch.setattr(cube_row, "_SLAB", 3000)
+@pytest.mark.parametrize("seed", [*range(8), *range(43, 64, 4), *map(slow, range(8, 32))])
+def test_the_threaded_kernels_equal_the_reference(seed, small_is_large):
     rng = np.random.default_rng(seed)
     device = Device("toy", int(rng.choice([1, 1, 2, 3])))
     rows, depth = (1, 5, 20, 45)[seed % 4], int(rng.choice([64, 96, 75, 160]))

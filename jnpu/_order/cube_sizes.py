@@ -22,7 +22,7 @@ _FEW_ROWS_COLUMNS = 1280
 # Below this many outputs in a pass, handing it to threads costs more than running it.
 _THREADED_OUTPUTS = 2**14
 _SHORT_PASS_OUTPUTS = 2**18
-_STAGED_BYTES = 2**22
+_STAGED_BYTES = 3 * 2**20
 # Reading a tile's windows costs about as much as this many more rows and columns would.
 _READ_AS_ROWS, _READ_AS_COLUMNS = 8, 8
 
