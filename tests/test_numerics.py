@@ -152,6 +152,22 @@ def test_the_compiler_cannot_rewrite_arithmetic():
     assert (bits(jax.jit(expressions(jnp))(a, b, c)[1]) != bits(a / 3.0)).any()
 
 
+ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}
+
+
+@pytest.mark.parametrize("name", ARITHMETIC)
+@pytest.mark.parametrize("dtype", [F32, jnp.bfloat16])
+def test_arithmetic_is_exact_between_the_ends_of_all_binades(name, dtype):
+    """Ties just under the smallest normal are among them, which a compiler and a host round apart."""
+    mantissas = np.uint32([0, 1, 1 << 16, 3 << 16, 1 << 22, 0x7F_0000, 0x7F_FFFF])
+    patterns = (np.arange(256, dtype="u4")[:, None] << 23 | mantissas).ravel()
+    b = patterns.view(F32) if dtype == F32 else (patterns >> 16).astype("u2").view(dtype)
+    a = -b[:, None]
+    with np.errstate(all="ignore"):
+        expected = reference.store(ARITHMETIC[name](a.astype(F32), b.astype(F32)), np.dtype(dtype))
+    assert_same_bits(getattr(jnpu.ops, name)(a, b, device=KEEPS), expected)
+
+
 @pytest.mark.parametrize("name", ["add", "sub", "mul"])
 @pytest.mark.parametrize("flush", [False, True])
 def test_float32_arithmetic_is_exact_round_the_smallest_normal(name, flush):
@@ -165,7 +181,7 @@ def test_float32_arithmetic_is_exact_round_the_smallest_normal(name, flush):
         near = (2.0**-126 / a.astype(float)).astype(F32) if name == "mul" else -a
         b = (near.view("u4") + rng.integers(0, 3, len(a), "u4") - np.uint32(1)).view(F32)
         a, b = np.tile(a, 3), np.concatenate([b, a[::-1], np.roll(a, 1)])
-        function = {"add": np.add, "sub": np.subtract, "mul": np.multiply}[name]
+        function = ARITHMETIC[name]
         expected = function(a, b)
         if flush:
             flushed = [

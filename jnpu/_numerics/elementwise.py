@@ -70,6 +70,7 @@ _KEEPING_SUBNORMALS: dict[str, Function] = {
     "add": single.add,
     "sub": single.subtract,
     "mul": single.multiply,
+    "div": single.divide,
 }
 
 _DOUBLE: dict[str, Function] = {
@@ -110,9 +111,13 @@ def apply(name: str, *operands: Array, dtype: np.dtype, mode: Mode) -> Array:
 def _in_float32(name: str, operands: Sequence[Array], mode: Mode) -> Array:
     if _hosts_agree_in_float32(name, operands, mode):
         return flush(ARITHMETIC[name](*_broadcast([widen_flushed(x) for x in operands])))
+    if name == "div" and all(x.dtype == F16 for x in operands):  # Far from float32's subnormals.
+        return quotient(*_broadcast([to_float64(x) for x in operands])).astype(F32)
     if name == "mul" and mode.flush:
         return single.multiply_flushed(*_broadcast([widen_flushed(x) for x in operands]))
-    if name in _KEEPING_SUBNORMALS:
+    if name == "mul" and all(x.dtype.itemsize <= 2 for x in operands):
+        return single.multiply(*_broadcast([to_float32(x) for x in operands]), short=True)
+    if name in _KEEPING_SUBNORMALS and not mode.flush:
         return _KEEPING_SUBNORMALS[name](*_broadcast([to_float32(x) for x in operands]))
     if name in _FLAT_AT_ZERO:
         widened = [to_float32(operands[0]).astype(F64)]

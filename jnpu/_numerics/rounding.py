@@ -32,7 +32,7 @@ _EXPONENT = np.uint32(0x7F80_0000)
 _HALF_BIAS = np.uint32((127 - 15) << 23)
 _SMALLEST_NORMAL_HALF = _HALF_BIAS + (1 << 23)  # As a float32.
 
-_QUIET_NAN = {F16: 0x7E00, BF16: 0x7FC0, F32: 0x7FC0_0000}
+_HALF_NAN = 0x7E00
 _INFINITY = {F16: 0x7C00, BF16: 0x7F80, F32: 0x7F80_0000}
 
 
@@ -176,12 +176,15 @@ def narrow(x: Array, dtype: np.dtype, saturate: bool = False) -> Array:
     if dtype == F32 and not saturate:
         return pin(x)
 
-    pattern = bits(x)
+    is_nan = lax.ne(x, x)
+    if dtype == F16:
+        pattern = choose(is_nan, 0 if saturate else _HALF_NAN, _to_half(bits(x)).astype(U16))
+    else:
+        # NaN is replaced first: LLVM would select among bfloat16 values one element at a time.
+        pattern = bits(choose(is_nan, 0 if saturate else np.nan, x))
     if dtype == BF16:
         rounded = _add_half(pattern, dropped=16, ties="even")
         pattern = lax.shift_right_logical(rounded, np.uint32(16)).astype(U16)
-    elif dtype == F16:
-        pattern = _to_half(pattern).astype(U16)
 
     if saturate:
         word = pattern.dtype.type
@@ -190,8 +193,7 @@ def narrow(x: Array, dtype: np.dtype, saturate: bool = False) -> Array:
         # The largest finite value comes just before infinity.
         pattern = choose(infinite, pattern - word(1), pattern)
 
-    nan_pattern = 0 if saturate else _QUIET_NAN[dtype]
-    return from_bits(choose(lax.ne(x, x), nan_pattern, pattern), dtype)
+    return from_bits(pattern, dtype)
 
 
 def past_ties(x: Array) -> Array:
