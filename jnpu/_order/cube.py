@@ -12,7 +12,7 @@ from jax import Array
 
 from .._dtypes import F32
 from .._numerics.rounding import widen_flushed
-from .additions import Load, load_term
+from .additions import Load, load_term, loaded
 from .axes import split_axis
 from .cube_arrays import by_arrays
 from .cube_block import STRIP
@@ -33,6 +33,7 @@ def contract(
     transposed: bool = False,
     bias: Array | None = None,
     key: Array | None = None,
+    store: Load = loaded,
 ) -> Array:
     """Multiplies `a[..., M, K]` by `b[..., K, N]` into float32. The operands have one rank.
 
@@ -43,20 +44,21 @@ def contract(
         transposed: whether `b` is `[..., N, K]`.
         bias: `[..., 1, N]` or `[..., M, N]`, where the first accumulator starts.
         key: draws the order of arrival, if the schedule races.
+        store: rounds the sums, a block at a time, so that they are never all held in float32.
     """
     assert a.shape[-1] == schedule.terms
     if schedule.races:
         if bias is not None or not schedule.uniform:
             raise refusal("cube", schedule.form)
-        return _by_arrival(a, b.mT if transposed else b, schedule.form, load, key)
+        return store(_by_arrival(a, b.mT if transposed else b, schedule.form, load, key))
     if schedule.tail:
-        return _with_tail(a, b, schedule, load, transposed, bias)
+        return store(_with_tail(a, b, schedule, load, transposed, bias))
 
     beside_b = np.broadcast_shapes(b.shape[:-2], () if bias is None else bias.shape[:-2])
     batch = np.broadcast_shapes(a.shape[:-2], beside_b)
     height, columns = a.shape[-2], b.shape[-2 if transposed else -1]
     if 0 in (*batch, height, columns):
-        return jnp.zeros((*batch, height, columns), F32)
+        return store(jnp.zeros((*batch, height, columns), F32))
 
     # Unless a row's tile decides its order, matrices that share `b` become more rows.
     shared = []
@@ -74,9 +76,11 @@ def contract(
         bias = without_shared(bias)
     if schedule.uniform and columns < min(STRIP, rows) and bias is None:
         # Too few columns to fill a vector: compute the transposed product instead.
-        product = contract(b if transposed else b.mT, a, schedule, load, True).mT
+        product = contract(b if transposed else b.mT, a, schedule, load, True, store=store).mT
+    elif on_cpu():
+        product = by_blocks(a, b, bias, schedule, load, transposed, store)
     else:
-        product = (by_blocks if on_cpu() else by_arrays)(a, b, bias, schedule, load, transposed)
+        product = store(by_arrays(a, b, bias, schedule, load, transposed))
     apart = product.reshape(*product.shape[:-2], *(batch[axis] for axis in shared), height, columns)
     return jnp.moveaxis(apart, before_the_rows, shared)
 

@@ -1,7 +1,7 @@
 """One block of a matmul: a loop over K, whose every pass adds a window of terms."""
 
-import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +10,15 @@ from jax import Array, lax
 from .._dtypes import F32, F64, I32
 from .additions import add, wide_step
 from .axes import pad_axis, split_axis
-from .cube_windows import Block, Corner, Reading, read_block, spread_terms, window_reader
+from .cube_windows import (
+    Block,
+    Corner,
+    Reading,
+    read_block,
+    spread_terms,
+    stage_reader,
+    window_reader,
+)
 from .hints import Index, look_up, materialize, read_slice
 from .order import cdiv, round_up
 
@@ -22,6 +30,7 @@ FEW_ROWS = 32
 
 # The rows of A whose window stays in cache while the strips go by.
 _ROWS_IN_CACHE = 2048
+_LONG_AXIS = 16
 
 Advance = Callable[[Array, Array, Index, Index], Array]
 """`advance(total, k, end, count)` adds the first `count` of the windows that a `Reader` gives."""
@@ -55,7 +64,7 @@ def _follow(
     """Runs the loops of the walk. The accumulator of the first piece starts at `initial`."""
     walk, staged = reading.walk, reading.staged
     zeros = lax.full(shape, 0, F32)
-    if first_window is not None and staged > 1:
+    if first_window is not None and staged:
         first_window = jnp.reshape(first_window, (-1, 1))
 
     def piece_sum(piece: Index) -> Array:
@@ -64,7 +73,7 @@ def _follow(
 
         def add_windows(turn: Array, total: Array) -> Array:
             count: Index = 1
-            if staged > 1:
+            if staged:
                 count = jnp.minimum(staged, windows - turn * staged)
                 turn = turn * staged + jnp.minimum(lax.iota(I32, staged)[None], count - 1)
             if first_window is not None:
@@ -72,7 +81,7 @@ def _follow(
             return advance(total, begin + walk.width * turn, end, count)
 
         start = zeros if initial is None else lax.select(piece == 0, initial, zeros)
-        return _repeat(0, _pieces_of(windows, staged), add_windows, start)
+        return _repeat(0, _pieces_of(windows, staged or 1), add_windows, start)
 
     def chain(first: Index, end: Index, partial_sum: Callable[[Index], Array]) -> Array:
         return _repeat(first, end, lambda i, total: add(total, partial_sum(i)), zeros)
@@ -105,50 +114,114 @@ def _from_step_sums(sums: Array, corner: Corner, block: Block, reading: Reading)
     return advance
 
 
+class _Layout(NamedTuple):
+    """The accumulators of a block: its rows in `bands`, and its columns in `strips`.
+
+    Attributes:
+        order: the places of the bands, the matrices and the strips. Rows and columns follow.
+    """
+
+    bands: int
+    matrices: int
+    strips: int
+    rows: int
+    columns: int
+    order: tuple[int, int, int]
+
+    @classmethod
+    def of(cls, block: Block, reading: Reading) -> Self:
+        """Threads share out the first axis, so it should be long, or else even."""
+        columns = min(STRIP, block.columns)
+        strips = cdiv(block.columns, columns)
+        fits = block.matrices * block.rows <= _ROWS_IN_CACHE
+        strips_first = reading.threaded and block.matrices < strips and fits
+        first = strips if strips_first or block.matrices == 1 else block.matrices
+        is_uneven = reading.threaded and first % 2 and first < _LONG_AXIS
+        bands = 2 if is_uneven and block.rows % 2 == 0 and block.rows > FEW_ROWS else 1
+        order = (0, 2, 1) if strips_first else (0, 1, 2)
+        return cls(bands, block.matrices, strips, block.rows // bands, columns, order)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        outer = (self.bands, self.matrices, self.strips)
+        return (*(outer[self.order.index(axis)] for axis in range(3)), self.rows, self.columns)
+
+    @property
+    def _axes(self) -> tuple[int, ...]:
+        """Where the axes of `[matrices, bands, rows, strips, columns]` lie."""
+        bands, matrices, strips = self.order
+        return matrices, bands, 3, strips, 4
+
+    def arranged(self, x: Array) -> Array:
+        """`x[matrices, rows, columns]` in this layout."""
+        cut = split_axis(split_axis(x, 2, self.columns), 1, self.rows)
+        return cut.transpose(np.argsort(self._axes))
+
+    def by_rows(self, x: Array) -> Array:
+        """The inverse of `arranged`, with the padding of the last strip."""
+        return x.transpose(self._axes).reshape(self.matrices, self.bands * self.rows, -1)
+
+    def terms(self, of_a: Array, of_b: Array, number: Array | None) -> list[Array]:
+        """The products of a window of A and one of B, or of their staged windows `number`."""
+        matrices, bands, rows, strips, columns = self._axes
+        of_a, of_b = split_axis(of_a, -2, self.rows), split_axis(of_b, -1, self.columns)
+        lefts = spread_terms(of_a, number, self.shape, (matrices, bands, rows, None))
+        rights = spread_terms(of_b, number, self.shape, (matrices, None, strips, columns))
+        # A product of two float32 values is exact in float64, so fusing it changes nothing.
+        return list(map(lax.mul, lefts, rights))
+
+
 def _from_operands(
-    a: Array,
-    b: Array,
-    corner: Corner,
-    block: Block,
-    reading: Reading,
-    shape: tuple[int, ...],
-    outer_axes: tuple[int, int],
+    a: Array, b: Array, corner: Corner, block: Block, reading: Reading, layout: _Layout
 ) -> Advance:
-    """The accumulators' `shape` ends in [rows, strip]. `outer_axes` has the matrices and strips."""
-    walk, strip = reading.walk, shape[-1]
-    matrices, strips = outer_axes
-    a_sizes = (block.matrices, block.rows, walk.width)
-    read_a = window_reader(a, 2, (corner.a_matrix, corner.row, 0), a_sizes, reading)
-    b_sizes = (block.matrices, walk.width, block.columns)
-    read_b = window_reader(b, 1, (corner.b_matrix, 0, corner.column), b_sizes, reading)
+    walk = reading.walk
+    in_a = (a, 2, (corner.a_matrix, corner.row, 0), (block.matrices, block.rows, walk.width))
+    in_b = (b, 1, (corner.b_matrix, 0, corner.column), (block.matrices, walk.width, block.columns))
 
-    def advance(total: Array, k: Array, end: Index, count: Index) -> Array:
-        window = read_a(k, end)
-        of_a = materialize(window.astype(F64).ravel()).reshape(window.shape)
-        of_b = pad_axis(read_b(k, end), -1, round_up(block.columns, strip))
-        if reading.threaded or block.rows > FEW_ROWS:
-            of_b = materialize(of_b)
-        of_b = split_axis(of_b, -1, strip)
+    def widened(window: Array) -> Array:
+        return window.astype(F64)
 
-        def add_window(can_be_tiny: bool, number: Array | None, total: Array) -> Array:
-            lefts = spread_terms(of_a, number, shape, (matrices, 2, None))
-            rights = spread_terms(of_b, number, shape, (matrices, None, strips, 3))
-            # A product of two float32 values is exact in float64, so fusing it changes nothing.
-            terms = list(map(lax.mul, lefts, rights))
-            for j in range(0, walk.width, walk.step):
-                total = wide_step(total, terms[j : j + walk.step], can_be_tiny)
-            return total
+    def in_whole_strips(window: Array) -> Array:
+        return pad_axis(window, -1, layout.strips * layout.columns)
 
-        if reading.staged == 1:
-            return add_window(reading.can_be_tiny is not False, None, total)
+    def add_terms(total: Array, terms: list[Array], can_be_tiny: bool) -> Array:
+        for j in range(0, walk.width, walk.step):
+            total = wide_step(total, terms[j : j + walk.step], can_be_tiny)
+        return total
+
+    if not reading.staged:
+        read_a, read_b = window_reader(*in_a, reading), window_reader(*in_b, reading)
+
+        def by_window(total: Array, k: Array, end: Index, count: Index) -> Array:
+            of_a = materialize(widened(read_a(k, end)))
+            of_b = in_whole_strips(read_b(k, end))
+            if reading.threaded or block.rows > FEW_ROWS:
+                of_b = materialize(of_b)
+            terms = layout.terms(of_a, of_b, None)
+            return add_terms(total, terms, reading.can_be_tiny is not False)
+
+        return by_window
+
+    stage_a = stage_reader(*in_a, reading, widened)
+    stage_b = stage_reader(*in_b, reading, in_whole_strips)
+
+    def by_stage(total: Array, k: Array, end: Index, count: Index) -> Array:
+        of_a, of_b = stage_a(k, end), stage_b(k, end)
+
+        def add_windows(first: Index, end: Index, total: Array, can_be_tiny: bool) -> Array:
+            def add_window(number: Array, total: Array) -> Array:
+                return add_terms(total, layout.terms(of_a, of_b, number), can_be_tiny)
+
+            return _repeat(first, end, add_window, total)
+
         if isinstance(reading.can_be_tiny, bool):
-            return _repeat(0, count, functools.partial(add_window, reading.can_be_tiny), total)
+            return add_windows(0, count, total, reading.can_be_tiny)
         # One of these loops has no passes. Unlike a branch, they keep the accumulators in place.
         with_flushing = jnp.where(reading.can_be_tiny, count, 0)
-        total = _repeat(0, with_flushing, functools.partial(add_window, True), total)
-        return _repeat(with_flushing, count, functools.partial(add_window, False), total)
+        total = add_windows(0, with_flushing, total, can_be_tiny=True)
+        return add_windows(with_flushing, count, total, can_be_tiny=False)
 
-    return advance
+    return by_stage
 
 
 def block_product(
@@ -159,7 +232,7 @@ def block_product(
     initial = _own_bias(bias[0], corner, block) if bias else None
     if reading.summed:
         advance = _from_step_sums(b, corner, block, reading)
-        return _follow(reading, advance, corner.first_window, initial, block)
+        return reading.store(_follow(reading, advance, corner.first_window, initial, block))
 
     if reading.transposed:
         # B's rows lie along K, as A's do. So they change places, and A's few rows fill the vectors.
@@ -181,20 +254,9 @@ def block_product(
 def _in_strips(
     a: Array, b: Array, initial: Array | None, corner: Corner, block: Block, reading: Reading
 ) -> Array:
-    strip = min(STRIP, block.columns)
-    sizes = (block.matrices, block.rows, cdiv(block.columns, strip), strip)
-    # Threads share out the first axis, which a few matrices may not fill evenly.
-    strips_first = (
-        reading.staged > 1
-        and 1 < block.matrices < sizes[2]
-        and block.matrices * block.rows <= _ROWS_IN_CACHE
-    )
-    order = (2, 0, 1, 3) if strips_first else (0, 2, 1, 3)
-    shape = tuple(sizes[axis] for axis in order)
+    layout = _Layout.of(block, reading)
     if initial is not None:
-        initial = jnp.broadcast_to(split_axis(initial, 2, strip).transpose(order), shape)
-    outer_axes = order.index(0), order.index(2)
-    advance = _from_operands(a, b, corner, block, reading, shape, outer_axes)
-    total = _follow(reading, advance, corner.first_window, initial, shape)
-    by_rows = total.transpose(np.argsort(order)).reshape(block.matrices, block.rows, -1)
-    return by_rows[..., : block.columns]
+        initial = layout.arranged(jnp.broadcast_to(initial, block))
+    advance = _from_operands(a, b, corner, block, reading, layout)
+    total = _follow(reading, advance, corner.first_window, initial, layout.shape)
+    return layout.by_rows(reading.store(total))[..., : block.columns]

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from .._dtypes import F64, I32
 from .additions import Load, by_pairs, chain_length, chained, step_sum
-from .axes import split_axis
+from .axes import pad_axis, split_axis
 from .hints import materialize, read_slice
 from .order import cdiv
 
@@ -34,29 +34,36 @@ def _along_columns(a: Array, b: Array, step: int) -> Array:
 def step_sums(a: Array, b: Array, step: int, load: Load, transposed: bool) -> Array:
     """`b`, with its K replaced by the float64 sum of each step. `a` is loaded already."""
     a = a.astype(F64)
+    axis, along = (-1, _along_columns) if transposed else (-2, _along_rows)
+    depth = a.shape[-1] // step * step  # A short last step is summed by itself.
     unit = 1 if transposed else step
     units = b.shape[-2] // unit
-    at_once = min(units, max(1, _SLAB // (math.prod(b.shape[:-2]) * unit * b.shape[-1])))
+    width = depth if transposed else b.shape[-1]
+    at_once = min(units, max(1, _SLAB // (math.prod(b.shape[:-2]) * unit * width)))
     leading = [0] * (b.ndim - 2)
 
     def of_slab(first: Array | int) -> Array:
-        slab = read_slice(
-            b, [*leading, first * unit, 0], (*b.shape[:-2], at_once * unit, b.shape[-1])
-        )
-        slab = materialize(load(slab))
-        if transposed:
-            return _along_columns(a, slab, step)
-        return _along_rows(
-            lax.dynamic_slice_in_dim(a, first * unit, at_once * unit, -1), slab, step
-        )
+        slab = read_slice(b, [*leading, first * unit, 0], (*b.shape[:-2], at_once * unit, width))
+        own = a[..., :depth]
+        if not transposed:
+            own = lax.dynamic_slice_in_dim(a, first * unit, at_once * unit, -1)
+        return materialize(along(own, materialize(load(slab)), step))
 
-    if at_once == units:
-        return materialize(of_slab(0))
+    if at_once == units and depth == a.shape[-1]:
+        return of_slab(0)
 
     def add_slab(number: Array, sums: Array) -> Array:
         first = jnp.minimum(number.astype(I32) * at_once, units - at_once)
-        return lax.dynamic_update_slice_in_dim(sums, materialize(of_slab(first)), first, -2)
+        corner = [jnp.asarray(index, I32) for index in (*leading, first, 0)]
+        return lax.dynamic_update_slice(sums, of_slab(first), corner)
 
-    batch = lax.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    empty = lax.empty((*batch, units, b.shape[-1] // (step if transposed else 1)), F64)
-    return lax.fori_loop(0, cdiv(units, at_once), add_slab, empty)
+    shape = [*lax.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *b.shape[-2:]]
+    shape[axis] = cdiv(a.shape[-1], step)
+    sums = lax.fori_loop(0, cdiv(units, at_once), add_slab, lax.empty(tuple(shape), F64))
+    if depth == a.shape[-1]:
+        return sums
+    corner, sizes = [0] * b.ndim, list(b.shape)
+    corner[axis], sizes[axis] = depth, a.shape[-1] - depth
+    rest = materialize(pad_axis(load(read_slice(b, corner, sizes)), axis, step))
+    last = along(materialize(pad_axis(a[..., depth:], -1, step)), rest, step)
+    return lax.dynamic_update_slice_in_dim(sums, last, depth // step, axis)

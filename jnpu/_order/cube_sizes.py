@@ -54,7 +54,7 @@ def _even(size: int, most: int) -> int:
 
 def _is_threaded(problem: Problem) -> bool:
     matrices, rows, columns = problem.whole
-    if problem.reading.summed or (rows <= FEW_ROWS and problem.reading.walk.ragged):
+    if problem.reading.summed or (rows <= FEW_ROWS and problem.reading.walk.ragged_inside):
         return False
     if rows > FEW_ROWS:
         return matrices * rows * columns >= _THREADED_OUTPUTS
@@ -64,7 +64,7 @@ def _is_threaded(problem: Problem) -> bool:
 def _free_block(problem: Problem) -> Block:
     """The fastest block, for outputs that all take one order."""
     whole = problem.whole
-    rows = _even(whole.rows, _BLOCK_ROWS)
+    rows = min(whole.rows, round_up(_even(whole.rows, _BLOCK_ROWS), 2))  # For `_Layout`'s bands.
     widest = _BLOCK_OUTPUTS // rows
     if rows <= FEW_ROWS:
         reads_along_rows = _is_threaded(problem) and not problem.reading.transposed
@@ -128,9 +128,12 @@ def cut(problem: Problem) -> tuple[Block, int, Reading]:
         outputs_in_each = max(block.rows, FEW_ROWS) * block.columns
         together = _even(blocks, _GATHERED_OUTPUTS // outputs_in_each)
     walk = problem.reading.walk
-    if problem.whole.rows > FEW_ROWS:
-        staged = _staged_windows(block._replace(matrices=together * block.matrices), walk)
-        return block, together, problem.reading._replace(threaded=True, staged=staged)
-    if together * math.prod(block) <= _SHORT_PASS_OUTPUTS:
+    has_few_rows = problem.whole.rows <= FEW_ROWS
+    if has_few_rows and together * math.prod(block) <= _SHORT_PASS_OUTPUTS:
         walk = _with_double_windows(walk, schedule)
-    return block, together, problem.reading._replace(walk=walk, threaded=True)
+    staged = 0
+    if has_few_rows and walk.ragged:
+        staged = 1
+    elif not has_few_rows and not walk.ragged_inside:
+        staged = _staged_windows(block._replace(matrices=together * block.matrices), walk)
+    return block, together, problem.reading._replace(walk=walk, threaded=True, staged=staged)

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from .._dtypes import BF16, F16, F32, FLOAT8, I32, Spec
-from .._numerics.rounding import bits
+from .._numerics.rounding import bits, from_bits
 from .additions import Load
 from .axes import pad_axis
 from .cube_block import FEW_ROWS, STRIP, block_product
@@ -31,20 +32,24 @@ _LARGE_B = 2**21
 
 
 def by_blocks(
-    a: Array, b: Array, bias: Array | None, schedule: Schedule, load: Load, transposed: bool
+    a: Array,
+    b: Array,
+    bias: Array | None,
+    schedule: Schedule,
+    load: Load,
+    transposed: bool,
+    store: Load,
 ) -> Array:
     """`contract`, once the matrices that share `b` have become rows."""
     batch = np.broadcast_shapes(*(x.shape[:-2] for x in (a, b, bias) if x is not None))
     rows, columns = a.shape[-2], b.shape[-2 if transposed else -1]
     walk = Walk.of_schedule(schedule)
-    if not schedule.uniform:  # Tiles reach the end of K in different passes.
-        walk = walk.in_whole_windows()
     if walk.edges[-1] > schedule.terms:  # Whatever is fused with a pad runs one element at a time.
         a = pad_axis(materialize(a), -1, walk.edges[-1])
         b = pad_axis(materialize(b), -1 if transposed else -2, walk.edges[-1])
     can_be_tiny = bias is not None or not {a.dtype, b.dtype} <= {F16, *FLOAT8}
 
-    has_long_steps = walk.step >= WINDOW and not walk.ragged
+    has_long_steps = walk.step >= WINDOW and not walk.ragged_inside
     summed = rows == 1 and has_long_steps and (transposed or b.size >= _LARGE_B)
     if summed:
         b = step_sums(load(a), b, walk.step, load, transposed)
@@ -55,8 +60,13 @@ def by_blocks(
     if rows > FEW_ROWS and b.shape[:-2] == batch:
         a = jnp.broadcast_to(a, batch + a.shape[-2:])  # Lets whole stacks go through at once.
 
+    def store_as_integers(sums: Array) -> Array:
+        """XLA updates and transposes a narrow float in place only as an integer."""
+        stored = store(sums)
+        return stored if stored.dtype == F32 else materialize(bits(stored))
+
     whole = Block(math.prod(batch), rows, columns)
-    reading = Reading(walk, load, transposed, summed, can_be_tiny)
+    reading = Reading(walk, load, store_as_integers, transposed, summed, can_be_tiny)
     problem = Problem(batch, a.shape[:-2], b.shape[:-2], whole, schedule, reading)
     operands = [a.reshape(-1, *a.shape[-2:]), b.reshape(-1, *b.shape[-2:])]
     if bias is not None:
@@ -66,7 +76,12 @@ def by_blocks(
     if rows > FEW_ROWS and bias is None:
         problem = _with_flushing_on_demand(operands, problem)
     parts = [_fill(operands, part) for part in _without_narrow_tiles(problem)]
-    return jnp.concatenate(parts, -1).reshape(*batch, rows, columns)
+    product = from_bits(jnp.concatenate(parts, -1), _stored_dtype(store))
+    return product.reshape(*batch, rows, columns)
+
+
+def _stored_dtype(store: Load) -> np.dtype:
+    return jax.eval_shape(store, jax.ShapeDtypeStruct((), F32)).dtype
 
 
 def _has_tiny_values(x: Array) -> Array:
@@ -170,6 +185,7 @@ def _fill(operands: Sequence[Array], problem: Problem) -> Array:
     block, together, reading = cut(problem)
     problem = problem._replace(reading=reading)
     blocks = math.prod(map(cdiv, problem.whole, block))
+    result = Spec(tuple(problem.whole), _stored_dtype(reading.store))
 
     def all_blocks(*arrays: Array) -> Array:
         if block == problem.whole:
@@ -193,8 +209,8 @@ def _fill(operands: Sequence[Array], problem: Problem) -> Array:
             numbered = numbers, materialize(values)[:, None]
             return lax.scan(lambda out, each: (store(*each, out), None), out, numbered)[0]
 
-        return lax.fori_loop(0, cdiv(blocks, together), fill_some, jnp.zeros(problem.whole, F32))
+        return lax.fori_loop(0, cdiv(blocks, together), fill_some, lax.empty(*result))
 
     if reading.threaded:
         return all_blocks(*operands)
-    return as_one_kernel(all_blocks, Spec(tuple(problem.whole), F32), *operands)
+    return as_one_kernel(all_blocks, result, *operands)

@@ -4,7 +4,6 @@ import itertools
 from typing import NamedTuple, Self
 
 from .form import Cut, Form, Run, refusal, slices_of
-from .order import round_up
 from .schedule import Schedule
 
 WINDOW = 16
@@ -29,6 +28,11 @@ class Walk(NamedTuple):
     def ragged(self) -> bool:
         """Whether some piece ends inside a window."""
         return any(edge % self.width for edge in self.edges)
+
+    @property
+    def ragged_inside(self) -> bool:
+        """Whether a piece other than the last does."""
+        return any(edge % self.width for edge in self.edges[:-1])
 
     @classmethod
     def of(cls, form: Form) -> Self:
@@ -60,7 +64,3 @@ class Walk(NamedTuple):
         if others:
             raise refusal("cube", schedule.forms[-1])
         return walk
-
-    def in_whole_windows(self) -> Self:
-        """With zeros after the last term."""
-        return self._replace(edges=(*self.edges[:-1], round_up(self.edges[-1], self.width)))

@@ -47,20 +47,23 @@ class Reading(NamedTuple):
     """How a block gets at its terms.
 
     Attributes:
+        store: what becomes of a finished block.
         transposed: whether B is `[matrices, N, K]`. A is then `[matrices, K, M]`, in whole strips.
         summed: whether B holds the sum of each step, and A is not needed.
         can_be_tiny: whether a sum can be subnormal. An array if only the operands' values tell.
         threaded: whether its passes are shared among threads.
-        staged: how many windows are read at once, ahead of the passes that add them.
+        staged: how many windows are read at once, ahead of the passes that add them. With 0, each
+            pass reads its own.
     """
 
     walk: Walk
     load: Load
+    store: Load
     transposed: bool
     summed: bool
     can_be_tiny: bool | Array
     threaded: bool = False
-    staged: int = 1
+    staged: int = 0
 
 
 def read_block(x: Array, corner: Sequence[Index], sizes: Sequence[int]) -> Array:
@@ -68,6 +71,10 @@ def read_block(x: Array, corner: Sequence[Index], sizes: Sequence[int]) -> Array
     if len(x) == 1 and not any(map(np.ndim, corner)):
         return jnp.broadcast_to(read_slice(x, corner, (1, *sizes[1:])), sizes)
     return read_slice(x, corner, sizes)
+
+
+def _at_term(corner: Sequence[Index], axis: int, k: Index) -> list[Index]:
+    return [*corner[:axis], k, *corner[axis + 1 :]]
 
 
 def _as_columns(x: Array, corner: Sequence[Index], matrices: int) -> list[Index]:
@@ -81,34 +88,61 @@ def _as_columns(x: Array, corner: Sequence[Index], matrices: int) -> list[Index]
 def window_reader(
     x: Array, axis: int, corner: Sequence[Index], sizes: Sequence[int], reading: Reading
 ) -> Reader:
-    """Reads windows of these `sizes` from `x`, whose K is the `axis`."""
-    matrices, width = sizes[0], sizes[axis]
-    is_staged = reading.staged > 1
-
-    def read_at(source: Array, start: Sequence[Index], k: Index) -> Array:
-        if is_staged and np.ndim(k):
-            start = _as_columns(source, start, matrices)
-        return read_block(source, [*start[:axis], k, *start[axis + 1 :]], sizes)
+    """Reads one window of these `sizes` from `x`, whose K is the `axis`."""
 
     def window(k: Index) -> Array:
-        stored = read_at(x, corner, k)
-        if is_staged and axis == 2 and x.dtype == BF16:
-            # In one kernel with the read, LLVM would fill vectors from several rows, word by word.
-            stored = from_bits(materialize(bits(stored)), BF16)
-        return reading.load(stored)
+        return reading.load(read_block(x, _at_term(corner, axis, k), sizes))
 
     if not reading.walk.ragged:
         return lambda k, end: window(k)
     # A slice that would overhang the array is shifted back, so those come from a padded copy.
+    width = sizes[axis]
     last = x.shape[axis] - width
     edge = pad_axis(window(last), axis, 2 * width)
 
     def read(k: Array, end: Index) -> Array:
-        beyond = read_at(edge, (0, 0, 0), lax.max(k - last, np.int32(0)))
-        firsts = lax.broadcast_in_dim(k, beyond.shape, range(k.ndim))
-        values = choose(firsts > last, beyond, window(k))
-        terms = firsts + lax.broadcasted_iota(I32, values.shape, axis - x.ndim + values.ndim)
-        return choose(terms >= end, 0, values)
+        beyond = lax.dynamic_slice_in_dim(edge, k - last, width, axis, allow_negative_indices=False)
+        values = lax.select(k > last, beyond, window(k))
+        return choose(lax.broadcasted_iota(I32, sizes, axis) >= end - k, 0, values)
+
+    return read
+
+
+def stage_reader(
+    x: Array,
+    axis: int,
+    corner: Sequence[Index],
+    sizes: Sequence[int],
+    reading: Reading,
+    lay_out: Callable[[Array], Array],
+) -> Reader:
+    """As `window_reader`, for staged windows. Of the walk's edges, only the last may be ragged.
+
+    `lay_out` is what becomes of the loaded windows before they are stored.
+    """
+    matrices, width = sizes[0], sizes[axis]
+    corners = _as_columns(x, corner, matrices)
+
+    def whole_windows(k: Array, end: Index) -> Array:
+        stored = read_slice(x, _at_term(corners, axis, k), sizes)
+        if axis == 2 and x.dtype == BF16:
+            # In one kernel with the read, LLVM would fill vectors from several rows, word by word.
+            stored = from_bits(materialize(bits(stored)), BF16)
+            return materialize(lay_out(reading.load(stored)).ravel()).reshape(stored.shape)
+        return materialize(lay_out(reading.load(stored)))
+
+    if not reading.walk.ragged:
+        return whole_windows
+    # The short last window is made once, and put wherever a matrix comes to it.
+    terms = x.shape[axis] % width
+    begin = x.shape[axis] - terms
+    short = read_block(x, _at_term(corner, axis, begin), _at_term(sizes, axis, terms))
+    edge = materialize(lay_out(pad_axis(reading.load(short), axis, width)))
+
+    def read(k: Array, end: Index) -> Array:
+        numbers = jnp.where(k == begin, lax.iota(I32, reading.staged), reading.staged)
+        places = lax.iota(I32, matrices), jnp.broadcast_to(numbers.min(-1), matrices)
+        return whole_windows(k, end).at[places].set(edge, mode="drop", wrap_negative_indices=False)
 
     return read
 

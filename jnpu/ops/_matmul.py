@@ -143,8 +143,12 @@ class Matmul(Op):
             rows = math.prod(a.shape[-rank:-1])
             a = a.reshape(*a.shape[:-rank], *(1,) * (rank - 2), rows, a.shape[-1])
         bias = store(load_term(added[0])) if added else None
-        product = contract(a, b, plan.stages[0], load, self.transposed, bias, key)
-        return finish(plan, store(product)).reshape(product.shape[:-rank] + plan.output.shape)
+
+        def finished(sums: Array) -> Array:
+            return finish(plan, store(sums))
+
+        product = contract(a, b, plan.stages[0], load, self.transposed, bias, key, finished)
+        return product.reshape(product.shape[:-rank] + plan.output.shape)
 
     def jvp(self, context: Context, result: Array, operands: Arrays, tangents: Tangents) -> Array:
         return product_tangent(self, context, result, operands, tangents)

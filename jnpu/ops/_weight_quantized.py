@@ -1,6 +1,7 @@
 """The matmul of float activations and integer weights."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -125,8 +126,11 @@ class WeightQuantizedMatmul(Op):
         weights = self._dequantized(plan, w, factors)
         rank = len(plan.output.shape)  # The planner saw one tall matrix.
         tall = x.reshape(*x.shape[:-rank], *(1,) * (rank - 2), -1, x.shape[-1])
-        product = contract(tall, weights, plan.stages[0], widen_flushed, self.transposed, bias)
-        return finish(plan, product).reshape(product.shape[:-rank] + plan.output.shape)
+        store = functools.partial(finish, plan)
+        product = contract(
+            tall, weights, plan.stages[0], widen_flushed, self.transposed, bias, store=store
+        )
+        return product.reshape(product.shape[:-rank] + plan.output.shape)
 
     def _dequantized(self, plan: Plan, w: Array, factors: Factors) -> Array:
         dtype = plan.output.dtype
