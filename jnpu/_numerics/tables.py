@@ -6,12 +6,14 @@ from collections.abc import Callable, Hashable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .._dtypes import I32, U16
 from .rounding import bits, from_bits
 
-_WORTH_A_TABLE = 2**14  # Elements.
+# In elements.
+_WORTH_A_TABLE = 2**14
+_WORTH_FILLING_A_TABLE = 2**18
 
 
 @functools.lru_cache(maxsize=64)
@@ -32,8 +34,17 @@ def tabulated(function: Callable[..., Array], x: Array, *options: Hashable) -> A
     if x.dtype.itemsize != 2 or x.size < _WORTH_A_TABLE:
         return function(x, *options)
     table = _table(function, x.dtype, options)
-    patterns = jnp.asarray(table.view(f"u{table.itemsize}"))
-    return from_bits(
-        patterns.at[bits(x).astype(I32)].get(mode="promise_in_bounds", wrap_negative_indices=False),
-        table.dtype,
-    )
+    return _look_up(jnp.asarray(table.view(f"u{table.itemsize}")), x, table.dtype)
+
+
+def tabulated_on_the_fly(function: Callable[[Array], Array], x: Array) -> Array:
+    """`function(x)`, for a function that closes over traced numbers. Each call fills the table."""
+    if x.dtype.itemsize != 2 or x.size < _WORTH_FILLING_A_TABLE:
+        return function(x)
+    table = function(from_bits(lax.iota(U16, 2**16), x.dtype)).ravel()
+    return _look_up(bits(table), x, table.dtype)
+
+
+def _look_up(patterns: Array, x: Array, dtype: np.dtype) -> Array:
+    found = patterns.at[bits(x).astype(I32)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return from_bits(found, dtype)

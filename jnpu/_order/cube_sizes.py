@@ -22,6 +22,7 @@ _FEW_ROWS_COLUMNS = 1280
 # Below this many outputs in a pass, handing it to threads costs more than running it.
 _THREADED_OUTPUTS = 2**14
 _SHORT_PASS_OUTPUTS = 2**18
+_FEWEST_STAGED = 2
 _STAGED_BYTES = 3 * 2**20
 # Reading a tile's windows costs about as much as this many more rows and columns would.
 _READ_AS_ROWS, _READ_AS_COLUMNS = 8, 8
@@ -109,7 +110,7 @@ def _staged_windows(block: Block, walk: Walk) -> int:
     """A pass that only adds wakes the threads once. With its two reads, it would three times."""
     window_bytes = block.matrices * walk.width * (8 * block.rows + 4 * block.columns)
     longest = max(end - begin for begin, end in itertools.pairwise(walk.edges))
-    return _even(cdiv(longest, walk.width), max(2, _STAGED_BYTES // window_bytes))
+    return _even(cdiv(longest, walk.width), max(_FEWEST_STAGED, _STAGED_BYTES // window_bytes))
 
 
 def cut(problem: Problem) -> tuple[Block, int, Reading]:

@@ -27,6 +27,7 @@ _CHAIN_RADIX = 8
 _CHAIN_RADIX_ELSEWHERE = 64
 _UNROLLED_VECTORS = 32
 _UNROLLED_PASSES = 6
+_WORTH_A_PASS = 2**15  # Elements.
 # Below this many outputs, dispatching a loop's passes costs more than running them.
 _ONE_KERNEL_OUTPUTS = 2**14
 
@@ -40,7 +41,11 @@ def _pieces(x: Array, axis: int, width: int, load: Load) -> list[Array]:
     count = x.shape[axis]
     starts = range(0, count, width)
     slices = [lax.slice_in_dim(x, i, min(i + width, count), axis=axis) for i in starts]
-    return [pad_axis(load(piece), axis, width) for piece in slices]
+    *whole, last = map(load, slices)
+    padded = pad_axis(last, axis, width)
+    if whole and count % width and x.size >= _WORTH_A_PASS:
+        padded = materialize(padded)  # Whatever is fused with a pad runs one element at a time.
+    return [*whole, padded]
 
 
 def _fold(x: Array, axis: int, lanes: int, combine: Add, load: Load = loaded) -> Array:

@@ -20,7 +20,7 @@ from .._order.axes import pad_axis, split_axis
 from .._order.cube import contract
 from .._order.form import Cut, even_slices, refusal
 from .._order.hints import materialize
-from .._order.order import cdiv
+from .._order.order import cdiv, round_up
 from .._order.platform import on_cpu
 from .._order.row_blocks import fill_rows, own_rows
 from .._order.vector import merge, sum_axis
@@ -30,7 +30,7 @@ from .._plan.plan import Plan
 from ._kernels import cube_load, finish
 
 # These bound the memory, unless that leaves too few queries.
-_SCORES_IN_CACHE = 2**22
+_SCORES_IN_CACHE = 2**20
 _SCORES_ON_A_GPU = 2**26
 _FEWEST_QUERIES = 64
 _BLOCKS_IN_A_KERNEL = 32
@@ -219,6 +219,6 @@ def attend(
 
     scores_at_once = _SCORES_IN_CACHE if on_cpu() else _SCORES_ON_A_GPU
     most = max(_FEWEST_QUERIES, scores_at_once // (math.prod(batch) * keys))
-    chunk = cdiv(queries, cdiv(queries, most))
+    chunk = min(queries, round_up(cdiv(queries, cdiv(queries, most)), 2))
     result = Spec((*batch, *plan.output.shape[-2:]), plan.output.dtype)
     return fill_rows(functools.partial(over_chunk, chunk), result, chunk)

@@ -15,7 +15,7 @@ from .._dtypes import F32, FLOATS, Spec, is_inexact
 from .._errors import UnmodelledOpError
 from .._numerics import elementwise
 from .._numerics.rounding import Mode
-from .._numerics.tables import tabulated
+from .._numerics.tables import tabulated, tabulated_on_the_fly
 from .._order.hints import materialize
 from .._plan.plan import Plan, Signature
 from .._plan.routing import route_cast, route_op
@@ -90,6 +90,12 @@ class Elementwise(Op):
             mode = mode._replace(flush=True)
         if len(operands) == 1:
             result = tabulated(_of_one, operands[0], self.name, self.dtype, mode)
+        elif self.name not in _SHORT_FUNCTIONS and operands[1].size == 1:
+
+            def of_first(x: Array) -> Array:
+                return elementwise.apply(self.name, x, operands[1], dtype=self.dtype, mode=mode)
+
+            result = tabulated_on_the_fly(lambda x: materialize(of_first(x)), operands[0])
         else:
             result = elementwise.apply(self.name, *operands, dtype=self.dtype, mode=mode)
         # Fused, a long function is copied into each consumer, and a chain of short ones stalls the
