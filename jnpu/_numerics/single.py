@@ -94,7 +94,7 @@ def multiply(a: Array, b: Array, short: bool = False) -> Array:
 
 @jax.jit
 def divide(a: Array, b: Array) -> Array:
-    """Keeps subnormals. Beside one, both are lifted; if the other overflows, so would the result."""
+    """Keeps subnormals. Beside one, both operands are lifted: an overflow then changes nothing."""
     left, right = _word(a), _word(b)
     magnitudes = left & _MAGNITUDE, right & _MAGNITUDE
     one = lax.full_like(a, 1)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._dtypes import F32, F64, I32
+from .._dtypes import F32, F64, I32, Spec
 from .additions import add, wide_step
 from .axes import pad_axis, split_axis
 from .cube_windows import (
@@ -19,7 +19,7 @@ from .cube_windows import (
     stage_reader,
     window_reader,
 )
-from .hints import Index, look_up, materialize, read_slice
+from .hints import Index, look_up, materialize, read_slice, zeros_after
 from .order import cdiv, round_up
 
 STRIP = 8
@@ -59,11 +59,10 @@ def _follow(
     advance: Advance,
     first_window: Index | None,
     initial: Array | None,
-    shape: tuple[int, ...],
+    zeros: Array,
 ) -> Array:
     """Runs the loops of the walk. The accumulator of the first piece starts at `initial`."""
     walk, staged = reading.walk, reading.staged
-    zeros = lax.full(shape, 0, F32)
     if first_window is not None and staged:
         first_window = jnp.reshape(first_window, (-1, 1))
 
@@ -232,7 +231,9 @@ def block_product(
     initial = _own_bias(bias[0], corner, block) if bias else None
     if reading.summed:
         advance = _from_step_sums(b, corner, block, reading)
-        return reading.store(_follow(reading, advance, corner.first_window, initial, block))
+        return reading.store(
+            _follow(reading, advance, corner.first_window, initial, lax.full(block, 0, F32))
+        )
 
     if reading.transposed:
         # B's rows lie along K, as A's do. So they change places, and A's few rows fill the vectors.
@@ -258,5 +259,10 @@ def _in_strips(
     if initial is not None:
         initial = layout.arranged(jnp.broadcast_to(initial, block))
     advance = _from_operands(a, b, corner, block, reading, layout)
-    total = _follow(reading, advance, corner.first_window, initial, layout.shape)
+    zeros = lax.full(layout.shape, 0, F32)
+    if reading.threaded and block.rows > FEW_ROWS:
+        corners = (corner.a_matrix, corner.row, 0), (corner.b_matrix, 0, corner.column)
+        firsts = [[jnp.ravel(index)[0] for index in each] for each in corners]
+        zeros = zeros_after(Spec(layout.shape, F32), *zip((a, b), firsts))
+    total = _follow(reading, advance, corner.first_window, initial, zeros)
     return layout.by_rows(reading.store(total))[..., : block.columns]

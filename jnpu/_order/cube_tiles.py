@@ -17,7 +17,7 @@ from .cube_row import step_sums
 from .cube_sizes import Problem, cut
 from .cube_walk import WINDOW, Walk
 from .cube_windows import Block, Corner, Reading
-from .hints import Index, as_one_kernel, look_up, materialize, read_slice
+from .hints import Index, as_one_kernel, look_up, materialize, read_slice, zeros_after
 from .order import cdiv, round_up
 from .schedule import Schedule
 
@@ -189,7 +189,9 @@ def _fill(operands: Sequence[Array], problem: Problem) -> Array:
 
     def all_blocks(*arrays: Array) -> Array:
         if block == problem.whole:
-            return block_product(arrays, _corner(0, block, problem), block, reading)
+            values = block_product(arrays, _corner(0, block, problem), block, reading)
+            # Read in place, the accumulators' layout would keep their readers from using vectors.
+            return materialize(values) if reading.threaded else values
 
         def store(number: Array, values: Array, out: Array) -> Array:
             matrix, row, column = _corner(number, block, problem)[:3]
@@ -209,7 +211,10 @@ def _fill(operands: Sequence[Array], problem: Problem) -> Array:
             numbered = numbers, materialize(values)[:, None]
             return lax.scan(lambda out, each: (store(*each, out), None), out, numbered)[0]
 
-        return lax.fori_loop(0, cdiv(blocks, together), fill_some, lax.empty(*result))
+        out = lax.empty(*result)
+        if reading.threaded:
+            out = zeros_after(result, *((x, (0, 0, 0)) for x in arrays))
+        return lax.fori_loop(0, cdiv(blocks, together), fill_some, out)
 
     if reading.threaded:
         return all_blocks(*operands)

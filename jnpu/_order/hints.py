@@ -3,6 +3,7 @@
 Other platforms and sharded programs go without them.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from .. import _compat
-from .._dtypes import BF16, FLOAT8, I32, Spec
+from .._dtypes import BF16, F32, FLOAT8, I32, Spec
 from .._numerics.rounding import bits, from_bits
 
 Kernel = Callable[..., Array]
@@ -72,6 +73,17 @@ def read_slice(x: Array, corner: Sequence[Index], sizes: Sequence[int]) -> Array
     sliced_axes = tuple(indices.ndim - 1 + axis for axis in range(x.ndim - 1))
     numbers = lax.GatherDimensionNumbers(sliced_axes, (0,), tuple(range(x.ndim)))
     return lax.gather(x, indices, numbers, (1, *sizes[1:]), mode="promise_in_bounds")
+
+
+def zeros_after(result: Spec, *places: tuple[Array, Sequence[Index]]) -> Array:
+    """Zeros that are written only once some arrays can be read, each at its index.
+
+    XLA would write plain zeros as the program starts, and copy them for each use on one thread.
+    """
+    numbers = [read_slice(x, index, [1] * x.ndim).astype(F32).reshape(()) for x, index in places]
+    anchor = functools.reduce(lax.add, numbers)
+    never = lax.eq(anchor, anchor) & lax.ne(anchor, anchor)
+    return lax.broadcast(never.astype(result.dtype), result.shape)
 
 
 def look_up(table: Sequence[int], index: Index) -> Index:

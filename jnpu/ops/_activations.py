@@ -16,7 +16,6 @@ from .._chips.device import Device
 from .._dtypes import F32, Spec
 from .._errors import ArgumentError, DtypeError
 from .._numerics.elementwise import decay, fused
-from .._numerics.tables import tabulated
 from .._order.hints import materialize
 from .._order.row_blocks import in_row_blocks
 from .._plan.plan import Plan, Signature
@@ -25,6 +24,7 @@ from ._call import call_op, checked_axis, with_rank
 from ._elementwise import add_tangents, cast, compute
 from ._kernels import finish, offered_route, require_modelled
 from ._op import Arrays, Context, Op, Specs, Tangents, broadcast
+from ._tables import tabulated
 
 Arithmetic = Callable[..., Array]
 """`do(name, *operands)`: one rounded float32 operation, inside a kernel or as an op of its own."""

@@ -15,14 +15,13 @@ from .._dtypes import F32, FLOATS, Spec, is_inexact
 from .._errors import UnmodelledOpError
 from .._numerics import elementwise
 from .._numerics.rounding import Mode
-from .._numerics.tables import tabulated, tabulated_on_the_fly
 from .._order.hints import materialize
 from .._plan.plan import Plan, Signature
 from .._plan.routing import route_cast, route_op
-from ._kernels import engine_mode
+from ._kernels import computed_once, engine_mode
 from ._op import Arrays, Context, Op, Specs, Tangents, broadcast
+from ._tables import tabulated, tabulated_on_the_fly
 
-_WORTH_A_KERNEL = 2**21
 _SHORT_FUNCTIONS = ("add", "sub", "mul", "fma")
 _OWN_OPERATORS = (
     "add",
@@ -95,14 +94,13 @@ class Elementwise(Op):
             def of_first(x: Array) -> Array:
                 return elementwise.apply(self.name, x, operands[1], dtype=self.dtype, mode=mode)
 
-            result = tabulated_on_the_fly(lambda x: materialize(of_first(x)), operands[0])
+            result = tabulated_on_the_fly(of_first, operands[0])
         else:
             result = elementwise.apply(self.name, *operands, dtype=self.dtype, mode=mode)
-        # Fused, a long function is copied into each consumer, and a chain of short ones stalls the
-        # CPU. But each kernel costs compile time, which short ones repay only on large arrays.
-        if self.name in _SHORT_FUNCTIONS and result.size < _WORTH_A_KERNEL:
-            return result
-        return materialize(result)
+        if self.name not in _SHORT_FUNCTIONS:
+            return materialize(result)
+        # A fused derivative has few steps, and storing each would cost more than repeating it.
+        return result if self.fused else computed_once(result)
 
     def jvp(self, context: Context, result: Array, operands: Arrays, tangents: Tangents) -> Array:
         return tangent_of(context._replace(fused=self.fused), self.name, result, operands, tangents)

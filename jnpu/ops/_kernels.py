@@ -14,9 +14,12 @@ from .._errors import DtypeError, UnmodelledOpError
 from .._numerics.elementwise import fused
 from .._numerics.rounding import Mode, narrow, round_hf32, to_float32, widen_flushed
 from .._order.additions import Load
+from .._order.hints import materialize
 from .._plan.cube import CubeFormat, passes_through_float16
 from .._plan.plan import Plan
 from .._plan.routing import Route
+
+_WORTH_A_KERNEL = 2**14
 
 
 def require_modelled(dtype: np.dtype, integers: bool = False) -> None:
@@ -65,6 +68,11 @@ def finish(plan: Plan, result: Array) -> Array:
 def stored_as(plan: Plan, x: Array, dtype: np.dtype) -> Array:
     """Rounds float32 as the plan's engine does."""
     return narrow(x, dtype, engine_mode(plan).saturate)
+
+
+def computed_once(x: Array) -> Array:
+    """XLA would copy what leads to `x` into each of its readers, which only a small `x` repays."""
+    return x if x.size < _WORTH_A_KERNEL else materialize(x)
 
 
 def scale_by_count(total: Array, count: int) -> Array:

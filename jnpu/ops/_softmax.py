@@ -25,7 +25,7 @@ from .._plan.reductions import softmax_stage
 from .._plan.routing import route_op
 from ._call import call_op, checked_axis
 from ._elementwise import add_tangents, cast, compute
-from ._kernels import finish, lie_last, require_modelled, rows_beside
+from ._kernels import computed_once, finish, lie_last, require_modelled, rows_beside
 from ._op import Arrays, Context, Op, Specs
 from ._sum import sum_over
 
@@ -69,9 +69,10 @@ class Softmax(Op):
         return self, [Spec(operands[0].shape, F32)]
 
     def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
+        x = computed_once(operands[0])
         if self.axis != -1:
-            return self._of_rows(plan, operands[0])
-        return in_row_blocks(functools.partial(self._of_rows, plan), operands, plan.output)
+            return self._of_rows(plan, x)
+        return in_row_blocks(functools.partial(self._of_rows, plan), [x], plan.output)
 
     def _of_rows(self, plan: Plan, x: Array) -> Array:
         top = materialize(jnp.max(x, self.axis, keepdims=True))

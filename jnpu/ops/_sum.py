@@ -24,7 +24,7 @@ from .._plan.reductions import atomic_stage, sum_stage
 from .._plan.routing import route_op
 from ._call import Key, call_op, checked_axis, with_rank
 from ._elementwise import cast, compute, spread
-from ._kernels import finish, lie_last, require_modelled, scale_by_count, sum_dtype
+from ._kernels import computed_once, finish, lie_last, require_modelled, scale_by_count, sum_dtype
 from ._op import Arrays, Context, Op, Specs, broadcast
 
 # A window has its own short sum, and a norm's statistics are judged with the norm.
@@ -112,7 +112,7 @@ class Sum(Op):
         (x,) = operands
         if not is_inexact(x.dtype):
             return jnp.sum(x, self.summed, self.dtype, keepdims=True)
-        total = x if self.summed else load_term(x)
+        total = computed_once(x) if self.summed else load_term(x)
         if isinstance(self.order, Tree):
             (axis,) = self.summed
             total = jnp.expand_dims(replay(self.order, load_term(jnp.moveaxis(x, axis, 0))), axis)

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from .._dtypes import I32, U16
-from .rounding import bits, from_bits
+from .._numerics.rounding import bits, from_bits
+from .._order.hints import materialize
 
 # In elements.
 _WORTH_A_TABLE = 2**14
@@ -41,10 +42,11 @@ def tabulated_on_the_fly(function: Callable[[Array], Array], x: Array) -> Array:
     """`function(x)`, for a function that closes over traced numbers. Each call fills the table."""
     if x.dtype.itemsize != 2 or x.size < _WORTH_FILLING_A_TABLE:
         return function(x)
-    table = function(from_bits(lax.iota(U16, 2**16), x.dtype)).ravel()
+    table = materialize(function(from_bits(lax.iota(U16, 2**16), x.dtype))).ravel()
     return _look_up(bits(table), x, table.dtype)
 
 
 def _look_up(patterns: Array, x: Array, dtype: np.dtype) -> Array:
-    found = patterns.at[bits(x).astype(I32)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    places = bits(x).astype(I32)
+    found = patterns.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
     return from_bits(found, dtype)
