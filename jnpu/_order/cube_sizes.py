@@ -16,6 +16,7 @@ from .schedule import Schedule
 # The largest blocks whose accumulators and operands stay in cache.
 _BLOCK_ROWS = 1024
 _BLOCK_OUTPUTS = 2**20
+_NARROW_BLOCK_OUTPUTS = 2**17
 _GATHERED_OUTPUTS = 2**20
 _ONE_KERNEL_COLUMNS = 256
 _FEW_ROWS_COLUMNS = 1280
@@ -65,7 +66,8 @@ def _is_threaded(problem: Problem) -> bool:
 def _free_block(problem: Problem) -> Block:
     """The fastest block, for outputs that all take one order."""
     whole = problem.whole
-    rows = min(whole.rows, round_up(_even(whole.rows, _BLOCK_ROWS), 2))  # For `_Layout`'s bands.
+    tallest = max(_BLOCK_ROWS, _NARROW_BLOCK_OUTPUTS // max(whole.columns, 2 * STRIP))
+    rows = min(whole.rows, round_up(_even(whole.rows, tallest), 2))  # For `_Layout`'s bands.
     widest = _BLOCK_OUTPUTS // rows
     if rows <= FEW_ROWS:
         reads_along_rows = _is_threaded(problem) and not problem.reading.transposed

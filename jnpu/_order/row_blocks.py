@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._dtypes import I32, Spec
-from .._numerics.rounding import from_bits
+from .._dtypes import F32, I32, Spec
+from .._numerics.rounding import bits, from_bits, pin
 from .hints import materialize, read_slice
 from .order import cdiv
 from .platform import on_cpu
@@ -17,26 +17,41 @@ _IN_CACHE = 2**20
 _WORTH_BLOCKS = 2**22
 
 
-def fill_rows(
-    compute: Callable[[Array], Array], result: Spec, height: int, axis: int = -2
+def _storable(x: Array) -> Array:
+    """XLA updates a narrow float in place only as an integer."""
+    return x if x.dtype.itemsize >= 4 else bits(x)
+
+
+def _update_rows(
+    compute: Callable[[Array, Array], Array], out: Array, height: int, axis: int
 ) -> Array:
-    """`compute(first)` gives `height` rows. The last block is shifted back to fit."""
-    rows = result.shape[axis]
-    if height == rows:
-        return compute(jnp.zeros((), I32))
+    """`compute(first, out)` gives each new block. The last one is shifted back to fit."""
+    rows = out.shape[axis]
 
-    # XLA updates a narrow float in place only as an integer.
-    stored = result.dtype if result.dtype.itemsize >= 4 else f"uint{8 * result.dtype.itemsize}"
-
-    def fill_one(number: Array, out: Array) -> Array:
-        first = jnp.minimum(number.astype(I32) * height, rows - height)
-        block = materialize(from_bits(compute(first), stored))
+    def update_one(number: Array, out: Array) -> Array:
+        wanted = number.astype(I32) * height
+        block = materialize(_storable(compute(wanted, out)))
+        first = jnp.minimum(wanted, rows - height)
         return lax.dynamic_update_slice_in_dim(
             out, block, first, axis, allow_negative_indices=False
         )
 
-    filled = lax.fori_loop(0, cdiv(rows, height), fill_one, lax.empty(result.shape, stored))
-    return from_bits(filled, result.dtype)
+    return lax.fori_loop(0, cdiv(rows, height), update_one, out)
+
+
+def fill_rows(
+    compute: Callable[[Array], Array], result: Spec, height: int, axis: int = -2
+) -> Array:
+    """`compute(first)` gives `height` rows."""
+    rows = result.shape[axis]
+    if height == rows:
+        return compute(jnp.zeros((), I32))
+
+    def block(wanted: Array, out: Array) -> Array:
+        return compute(jnp.minimum(wanted, rows - height))
+
+    empty = _storable(lax.empty(*result))
+    return from_bits(_update_rows(block, empty, height, axis), result.dtype)
 
 
 def own_rows(x: Array, first: Array, height: int, axis: int = -2) -> Array:
@@ -60,7 +75,22 @@ def in_row_blocks(
     height = cdiv(shape[axis], blocks)
     launches = shape[: -len(result.shape)]
 
-    def compute(first: Array) -> Array:
-        return kernel(*(own_rows(x, first, height, axis) for x in operands))
+    x, *others = operands
+    if Spec.of(x) != Spec(launches + result.shape, result.dtype):
 
-    return fill_rows(compute, Spec(launches + result.shape, result.dtype), height, axis)
+        def compute(first: Array) -> Array:
+            return kernel(*(own_rows(x, first, height, axis) for x in operands))
+
+        return fill_rows(compute, Spec(launches + result.shape, result.dtype), height, axis)
+
+    # The results take the place of the first operand, which halves the memory.
+    def replace(wanted: Array, out: Array) -> Array:
+        first = jnp.minimum(wanted, shape[axis] - height)
+        old = from_bits(own_rows(out, first, height, axis), x.dtype)
+        new = kernel(old, *(own_rows(each, first, height, axis) for each in others))
+        is_done = lax.broadcasted_iota(I32, old.shape, old.ndim + axis) < wanted - first
+        return lax.select(is_done, _storable(old), _storable(new))
+
+    # Made by a kernel, it is copied on all cores, and together with whatever leads to it.
+    initial = pin(x) if x.dtype == F32 else bits(x)
+    return from_bits(_update_rows(replace, initial, height, axis), x.dtype)

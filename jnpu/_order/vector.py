@@ -43,8 +43,9 @@ def _pieces(x: Array, axis: int, width: int, load: Load) -> list[Array]:
     slices = [lax.slice_in_dim(x, i, min(i + width, count), axis=axis) for i in starts]
     *whole, last = map(load, slices)
     padded = pad_axis(last, axis, width)
-    if whole and count % width and x.size >= _WORTH_A_PASS:
-        padded = materialize(padded)  # Whatever is fused with a pad runs one element at a time.
+    is_innermost = math.prod(x.shape[axis + 1 :]) == 1
+    if count % width and is_innermost and len(whole) > 2 and x.size >= _WORTH_A_PASS:
+        padded = materialize(padded)  # Whatever is fused with that pad runs one element at a time.
     return [*whole, padded]
 
 

@@ -76,6 +76,9 @@ def patch_rows(x: Array, windows: Sequence[Window]) -> Array:
     shape = (*leading, len(corners), len(offsets) * channels)
     if not padded.size or 0 in shape:
         return jnp.zeros(shape, x.dtype)
-    flat = padded.reshape(*leading, -1, channels)
-    taken = jnp.take(flat, jnp.add(corners[:, None], offsets[None]), -2, mode="clip")
+    # With the samples as an axis of their own, XLA would gather them innermost and then transpose.
+    area = math.prod(padded.shape[len(leading) : -1])
+    origins = lax.iota(I32, math.prod(leading)) * area
+    places = origins[:, None, None] + jnp.add(corners[:, None], offsets[None])
+    taken = jnp.take(padded.reshape(-1, channels), places, 0, mode="clip")
     return from_bits(materialize(taken), x.dtype).reshape(shape)

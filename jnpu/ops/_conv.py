@@ -43,7 +43,7 @@ class Groups(NamedTuple):
     samples: int = 1
 
 
-_PATCHES_ON_A_CPU = 2**22  # Elements.
+_PATCHES_ON_A_CPU = 2**21  # Elements.
 _PATCHES_ELSEWHERE = 2**27
 
 

@@ -69,12 +69,13 @@ class Softmax(Op):
         return self, [Spec(operands[0].shape, F32)]
 
     def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
-        x = computed_once(operands[0])
+        (x,) = operands
         if self.axis != -1:
             return self._of_rows(plan, x)
         return in_row_blocks(functools.partial(self._of_rows, plan), [x], plan.output)
 
     def _of_rows(self, plan: Plan, x: Array) -> Array:
+        x = computed_once(x)
         top = materialize(jnp.max(x, self.axis, keepdims=True))
         weights = materialize(decay(x, top))
         row_sum = sum_axis(weights, self.axis, plan.stages[0].form, load=loaded)

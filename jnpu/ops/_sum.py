@@ -40,12 +40,14 @@ class Sum(Op):
         name: "sum", "mean", or the op that it is part of.
         summed: negative axes, the last first.
         order: replaces the chip's.
+        fused: as in `Context`. The steps before it have then stored nothing.
     """
 
     name: str
     summed: tuple[int, ...]
     dtype: np.dtype
     order: Order | Tree | None
+    fused: bool = False
 
     takes_key = True
     linear = True
@@ -112,7 +114,9 @@ class Sum(Op):
         (x,) = operands
         if not is_inexact(x.dtype):
             return jnp.sum(x, self.summed, self.dtype, keepdims=True)
-        total = computed_once(x) if self.summed else load_term(x)
+        if self.fused:
+            x = computed_once(x)
+        total = x if self.summed else load_term(x)
         if isinstance(self.order, Tree):
             (axis,) = self.summed
             total = jnp.expand_dims(replay(self.order, load_term(jnp.moveaxis(x, axis, 0))), axis)
@@ -146,7 +150,7 @@ def sum_over(
     """Sums over `axes`, which stay in the result with size 1."""
     from_the_end = [axis % x.ndim - x.ndim for axis in axes]
     last_first = tuple(sorted(from_the_end, reverse=True))
-    return Sum(name, last_first, dtype or x.dtype, order)(context, x)
+    return Sum(name, last_first, dtype or x.dtype, order, context.fused)(context, x)
 
 
 def unbroadcast(context: Context, cotangent: Array, like: Any, name: str = "sum") -> Array:
