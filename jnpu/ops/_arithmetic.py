@@ -23,7 +23,7 @@ from .._plan.promotion import Operand, describe, promote
 from .._source import located
 from ._call import with_rank
 from ._elementwise import cast, tangent_of
-from ._kernels import engine_mode
+from ._kernels import computed_once, engine_mode
 from ._op import Arrays, Context, Op, Specs, Tangents, broadcast
 
 _MAX_RANK = 8
@@ -77,7 +77,8 @@ class Arithmetic(Op):
         if recipe.refuses_zero:
             b = _guarded(b, _zero_divisor_error(plan))
         if is_inexact(recipe.route.out_dtype):
-            return elementwise.cast(_float_result(recipe, a, b, mode), recipe.out, mode.saturate)
+            result = _float_result(recipe, a, b, mode)
+            return computed_once(elementwise.cast(result, recipe.out, mode.saturate))
         return elementwise.cast(_integer_result(recipe, a, b), recipe.out)
 
     def jvp(
