@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jnpu
 from jnpu import Device, Order, ops
-from jnpu._order import cube_row, cube_sizes, cube_tiles
+from jnpu._order import cube_flushing, cube_row, cube_sizes, cube_tiles
 
 TOY = jnpu.get_soc("toy")
 _950 = jnpu.get_soc("ascend950")
@@ -223,7 +223,7 @@ def test_program_size_and_memory_do_not_grow_with_k():
     def lines(k):
         return len(compiled(512, k, 1024).as_text().splitlines())
 
-    assert lines(4096) == lines(27136)  # Rotated.
+    assert lines(4096) >= lines(26624) == lines(27136)  # Rotated. A long K takes smaller blocks.
     assert lines(32768) == lines(131072)  # Split among the cores.
     for m, k, n in ((1024, 1024, 1024), (1, 4096, 4096), (256, 9216, 512), (1000, 777, 1531)):
         memory = compiled(m, k, n).compile().memory_analysis()
@@ -272,8 +272,10 @@ def test_bad_input(a, b, options, error, message):
 @pytest.fixture
 def small_is_large(monkeypatch):
     """Lowers the thresholds, so that small products take the kernels of large ones."""
-    for name in ("_LARGE_B", "_WORTH_TWO_KERNELS", "_WORTH_TWO_PARTS", "_WORTH_A_SEARCH"):
-        monkeypatch.setattr(cube_tiles, name, 1)
+    monkeypatch.setattr(cube_tiles, "_LARGE_B", 1)
+    monkeypatch.setattr(cube_flushing, "_WORTH_TWO_KERNELS", 1)
+    monkeypatch.setattr(cube_flushing, "_WORTH_A_SEARCH", 33)
+    monkeypatch.setattr(cube_sizes, "_SLAB_COLUMNS", (104, 104))
     monkeypatch.setattr(cube_sizes, "_THREADED_OUTPUTS", 1)
     monkeypatch.setattr(cube_sizes, "_GATHERED_OUTPUTS", 3 * 32 * 64)
     monkeypatch.setattr(cube_sizes, "_STAGED_BYTES", 2**16)

@@ -15,7 +15,7 @@ from .._numerics.rounding import widen_flushed
 from .additions import Load, load_term, loaded
 from .axes import split_axis
 from .cube_arrays import by_arrays
-from .cube_block import STRIP
+from .cube_layout import STRIP
 from .cube_tiles import by_blocks
 from .cube_walk import Walk
 from .form import Form, even_slices, refusal

@@ -7,9 +7,11 @@ import itertools
 import math
 from typing import NamedTuple
 
-from .cube_block import FEW_ROWS, STRIP
+from .._dtypes import Spec
+from .cube_layout import FEW_ROWS, STRIP
 from .cube_walk import WINDOW, Walk
 from .cube_windows import Block, Reading
+from .hints import Index
 from .order import cdiv, round_up
 from .schedule import Schedule
 
@@ -23,8 +25,11 @@ _FEW_ROWS_COLUMNS = 1280
 # Below this many outputs in a pass, handing it to threads costs more than running it.
 _THREADED_OUTPUTS = 2**14
 _SHORT_PASS_OUTPUTS = 2**18
-_FEWEST_STAGED = 2
 _STAGED_BYTES = 3 * 2**20
+# Copies of all of K: for some columns of B, and in `rotated_product` for some rows of A.
+_SLAB_BYTES = 3 * 2**22
+_BAND_BYTES = 2**23
+_SLAB_COLUMNS = 512, 4096
 # Reading a tile's windows costs about as much as this many more rows and columns would.
 _READ_AS_ROWS, _READ_AS_COLUMNS = 8, 8
 
@@ -33,7 +38,7 @@ class Problem(NamedTuple):
     """The static description of `a[*batch, M, K] @ b[*batch, K, N]`.
 
     Attributes:
-        whole, first_column: the outputs to compute, and the column of B at which they begin.
+        first_column: where B begins in the schedule's grid, if it is a slab of a wider matrix.
     """
 
     batch: tuple[int, ...]
@@ -42,11 +47,7 @@ class Problem(NamedTuple):
     whole: Block
     schedule: Schedule
     reading: Reading
-    first_column: int = 0
-
-    @property
-    def products(self) -> int:
-        return math.prod(self.whole) * self.schedule.terms
+    first_column: Index = 0
 
 
 def _even(size: int, most: int) -> int:
@@ -63,11 +64,42 @@ def _is_threaded(problem: Problem) -> bool:
     return matrices * max(rows, STRIP) * columns >= _THREADED_OUTPUTS
 
 
+def rotates_by_strips(problem: Problem) -> bool:
+    """Whether this is one for `rotated_product`. Each of its strips must lie within a tile."""
+    schedule = problem.schedule
+    has_many_rows = problem.whole.rows > FEW_ROWS and _is_threaded(problem)
+    return has_many_rows and not schedule.uniform and schedule.tile[1] % STRIP == 0
+
+
+def slab_width(b: Spec) -> int:
+    fewest, most = _SLAB_COLUMNS
+    matrices, depth, columns = b.shape
+    in_cache = _SLAB_BYTES // (matrices * depth * b.dtype.itemsize)
+    widest = min(max(in_cache, fewest), most)
+    return min(columns, round_up(_even(columns, widest), STRIP))
+
+
+def _bands(problem: Problem) -> tuple[Block, int]:
+    """For `rotated_product`: a band of rows, and how many of them go through together."""
+    matrices, rows, columns = problem.whole
+    most_rows = min(_BAND_BYTES // (8 * problem.schedule.terms), _GATHERED_OUTPUTS // columns)
+    height = _part_of_a_tile(problem).rows
+    if problem.schedule.rows_are_alike:
+        height = _even(rows, min(max(most_rows, FEW_ROWS), _BLOCK_ROWS))
+    bands = matrices * cdiv(rows, height)
+
+    def cost(together: int) -> int:
+        """The last group is filled up with repeats, and every pass has to wake the threads."""
+        return cdiv(bands, together) * (together * height * columns + _THREADED_OUTPUTS)
+
+    return Block(1, height, columns), min(range(1, max(1, most_rows // height) + 1), key=cost)
+
+
 def _free_block(problem: Problem) -> Block:
     """The fastest block, for outputs that all take one order."""
     whole = problem.whole
     tallest = max(_BLOCK_ROWS, _NARROW_BLOCK_OUTPUTS // max(whole.columns, 2 * STRIP))
-    rows = min(whole.rows, round_up(_even(whole.rows, tallest), 2))  # For `_Layout`'s bands.
+    rows = min(whole.rows, round_up(_even(whole.rows, tallest), 2))  # For `Layout`'s bands.
     widest = _BLOCK_OUTPUTS // rows
     if rows <= FEW_ROWS:
         reads_along_rows = _is_threaded(problem) and not problem.reading.transposed
@@ -112,7 +144,7 @@ def _staged_windows(block: Block, walk: Walk) -> int:
     """A pass that only adds wakes the threads once. With its two reads, it would three times."""
     window_bytes = block.matrices * walk.width * (8 * block.rows + 4 * block.columns)
     longest = max(end - begin for begin, end in itertools.pairwise(walk.edges))
-    return _even(cdiv(longest, walk.width), max(_FEWEST_STAGED, _STAGED_BYTES // window_bytes))
+    return _even(cdiv(longest, walk.width), max(2, _STAGED_BYTES // window_bytes))
 
 
 def cut(problem: Problem) -> tuple[Block, int, Reading]:
@@ -120,6 +152,8 @@ def cut(problem: Problem) -> tuple[Block, int, Reading]:
 
     Blocks with orders of their own are too small to be worth threads, so several go together.
     """
+    if problem.reading.rotated is not None:
+        return *_bands(problem), problem.reading._replace(threaded=True)
     schedule = problem.schedule
     block = _free_block(problem) if schedule.uniform else _part_of_a_tile(problem)
     if not _is_threaded(problem):

@@ -8,25 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._dtypes import BF16, F16, F32, FLOAT8, I32, Spec
+from .._dtypes import F32, I32, Spec
 from .._numerics.rounding import bits, from_bits
 from .additions import Load
 from .axes import pad_axis
-from .cube_block import FEW_ROWS, STRIP, block_product
+from .cube_block import block_product
+from .cube_flushing import can_be_tiny
+from .cube_layout import FEW_ROWS, STRIP
+from .cube_rotated import rotated_product
 from .cube_row import step_sums
-from .cube_sizes import Problem, cut
+from .cube_sizes import Problem, cut, rotates_by_strips, slab_width
 from .cube_walk import WINDOW, Walk
 from .cube_windows import Block, Corner, Reading
-from .hints import Index, as_one_kernel, look_up, materialize, read_slice, zeros_after
+from .hints import Index, as_one_kernel, look_up, materialize, zeros_after
 from .order import cdiv, round_up
+from .row_blocks import fill_rows, own_rows
 from .schedule import Schedule
 
-# From this many products, a tenth of the time is worth compiling a second kernel, or all again.
-_WORTH_TWO_KERNELS = 2**28
-_WORTH_TWO_PARTS = 2**30
-# With fewer rows or columns, a search for tiny values costs more than it saves.
-_WORTH_A_SEARCH = 128
-_BANDS = 16
 # From this many elements of a plain B, one row's step sums are worth a pass of their own.
 _LARGE_B = 2**21
 
@@ -47,15 +45,15 @@ def by_blocks(
     if walk.edges[-1] > schedule.terms:  # Whatever is fused with a pad runs one element at a time.
         a = pad_axis(materialize(a), -1, walk.edges[-1])
         b = pad_axis(materialize(b), -1 if transposed else -2, walk.edges[-1])
-    can_be_tiny = bias is not None or not {a.dtype, b.dtype} <= {F16, *FLOAT8}
+    whole = Block(math.prod(batch), rows, columns)
+    flushes = can_be_tiny(_as_stack(a), _as_stack(b), bias is not None, whole)
 
     has_long_steps = walk.step >= WINDOW and not walk.ragged_inside
     summed = rows == 1 and has_long_steps and (transposed or b.size >= _LARGE_B)
+    turns_b = transposed and rows > FEW_ROWS
     if summed:
         b = step_sums(load(a), b, walk.step, load, transposed)
-    elif transposed and rows > FEW_ROWS:
-        b, transposed = b.mT, False
-    elif transposed:
+    elif transposed and not turns_b:
         a = pad_axis(a, -2, round_up(rows, STRIP)).mT
     if rows > FEW_ROWS and b.shape[:-2] == batch:
         a = jnp.broadcast_to(a, batch + a.shape[-2:])  # Lets whole stacks go through at once.
@@ -65,65 +63,54 @@ def by_blocks(
         stored = store(sums)
         return stored if stored.dtype == F32 else materialize(bits(stored))
 
-    whole = Block(math.prod(batch), rows, columns)
-    reading = Reading(walk, load, store_as_integers, transposed, summed, can_be_tiny)
+    reading = Reading(walk, load, store_as_integers, transposed and not turns_b, summed, flushes)
     problem = Problem(batch, a.shape[:-2], b.shape[:-2], whole, schedule, reading)
-    operands = [a.reshape(-1, *a.shape[-2:]), b.reshape(-1, *b.shape[-2:])]
+    operands = [_as_stack(a), _as_stack(b)]
     if bias is not None:
-        operands.append(
-            jnp.broadcast_to(bias, batch + bias.shape[-2:]).reshape(-1, *bias.shape[-2:])
-        )
-    if rows > FEW_ROWS and bias is None:
-        problem = _with_flushing_on_demand(operands, problem)
-    parts = [_fill(operands, part) for part in _without_narrow_tiles(problem)]
-    product = from_bits(jnp.concatenate(parts, -1), _stored_dtype(store))
-    return product.reshape(*batch, rows, columns)
+        operands.append(_as_stack(jnp.broadcast_to(bias, batch + bias.shape[-2:])))
+    if turns_b or rotates_by_strips(problem):
+        product = _fill_by_slabs(operands, problem, transposed)
+    else:
+        product = _fill(operands, problem)
+    return from_bits(product, _stored_dtype(store)).reshape(*batch, rows, columns)
+
+
+def _as_stack(x: Array) -> Array:
+    return x.reshape(-1, *x.shape[-2:])
 
 
 def _stored_dtype(store: Load) -> np.dtype:
     return jax.eval_shape(store, jax.ShapeDtypeStruct((), F32)).dtype
 
 
-def _has_tiny_values(x: Array) -> Array:
-    """Sums of products of other float32 or bfloat16 values are whole multiples of `TINY`."""
-    if x.dtype not in (F32, BF16):
-        return jnp.asarray(x.dtype.itemsize > 4)
-    # XLA would store what it reduces, so bands of rows are merged first.
-    band = (len(x), cdiv(x.shape[1], _BANDS), x.shape[2])
-    least = bits(jnp.asarray(2.0**-40, x.dtype)) << 1
+def _fill_by_slabs(operands: Sequence[Array], problem: Problem, transposed: bool) -> Array:
+    """For kernels that need a copy of B. It is made in slabs of columns, to stay in cache."""
+    a, b, *bias = operands
+    walk, whole = problem.reading.walk, problem.whole
+    axis = -2 if transposed else -1
+    depth, columns = walk.edges[-1], whole.columns
+    is_rotated = rotates_by_strips(problem)
+    if is_rotated:
+        depth, columns = round_up(depth, walk.width), round_up(columns, STRIP)
+        problem = problem._replace(reading=problem.reading._replace(rotated=b.dtype))
+    if columns > whole.columns:
+        b = pad_axis(materialize(b), axis, columns)
+        bias = [pad_axis(each, -1, columns) for each in bias]
+    width = columns
+    if is_rotated or problem.schedule.uniform:
+        width = slab_width(Spec((len(b), depth, columns), b.dtype))
+    problem = problem._replace(whole=whole._replace(columns=width))
 
-    def merge_band(number: Array, smallest: Array) -> Array:
-        patterns = bits(read_slice(x, (0, number * band[1], 0), band))
-        return lax.min(smallest, (patterns << 1) - 1)  # Zero wraps round.
+    def of_slab(first: Array) -> Array:
+        slab = own_rows(b, first, width, axis)
+        if is_rotated:
+            slab = bits(slab)
+        slab = materialize(pad_axis(slab.mT if transposed else slab, 1, depth))
+        own_bias = [own_rows(each, first, width, -1) for each in bias]
+        return _fill([a, slab, *own_bias], problem._replace(first_column=first))
 
-    return jnp.min(lax.fori_loop(0, _BANDS, merge_band, jnp.full(band, least))) < least - 1
-
-
-def _with_flushing_on_demand(operands: Sequence[Array], problem: Problem) -> Problem:
-    """Flushing costs a seventh of the time, and most operands have no need of it."""
-    is_worth_a_search = min(problem.whole[1:]) >= _WORTH_A_SEARCH
-    if not (problem.reading.can_be_tiny and is_worth_a_search):
-        return problem
-    if problem.products < _WORTH_TWO_KERNELS:
-        return problem
-    a, b = operands
-    can_be_tiny = _has_tiny_values(a) | _has_tiny_values(b)
-    return problem._replace(reading=problem.reading._replace(can_be_tiny=can_be_tiny))
-
-
-def _without_narrow_tiles(problem: Problem) -> list[Problem]:
-    """Narrow last tiles become a problem of their own, if they would waste much."""
-    whole, schedule = problem.whole, problem.schedule
-    width = schedule.tile[1]
-    edge = whole.columns // width * width
-    wastes_much = edge > 0 and -whole.columns % width > whole.columns // 20
-    is_large = problem.products >= _WORTH_TWO_PARTS and whole.rows > FEW_ROWS
-    if schedule.uniform or not (wastes_much and is_large):
-        return [problem]
-    return [
-        problem._replace(whole=whole._replace(columns=edge)),
-        problem._replace(whole=whole._replace(columns=whole.columns - edge), first_column=edge),
-    ]
+    result = Spec((*whole[:2], columns), _stored_dtype(problem.reading.store))
+    return fill_rows(of_slab, result, width, -1)[..., : whole.columns]
 
 
 def _divmod(number: Index, by: int) -> tuple[Index, Index]:
@@ -168,13 +155,17 @@ def _corner(number: Index, block: Block, problem: Problem) -> Corner:
     first_window = None
     if any(first_windows):
         row = 0 if schedule.rows_are_alike else down * block.rows
-        column = problem.first_column + across * block.columns
-        choice = schedule.choice(_divmod(matrix, schedule.grid[0])[1], row, column)
+        own_matrix = _divmod(matrix, schedule.grid[0])[1]
+        column = across * block.columns
+        if problem.reading.rotated is not None:
+            own_matrix, row = (jnp.reshape(index, (-1, 1)) for index in (own_matrix, row))
+            column = problem.first_column + STRIP * lax.iota(I32, block.columns // STRIP)
+        choice = schedule.choice(own_matrix, row, column)
         first_window = look_up(first_windows, choice)
     return Corner(
         matrix,
         row=_begin(down, block.rows, whole.rows),
-        column=problem.first_column + _begin(across, block.columns, whole.columns),
+        column=_begin(across, block.columns, whole.columns),
         a_matrix=_own_matrix(matrix, problem.a_batch, problem.batch),
         b_matrix=_own_matrix(matrix, problem.b_batch, problem.batch),
         first_window=first_window,
@@ -186,16 +177,16 @@ def _fill(operands: Sequence[Array], problem: Problem) -> Array:
     problem = problem._replace(reading=reading)
     blocks = math.prod(map(cdiv, problem.whole, block))
     result = Spec(tuple(problem.whole), _stored_dtype(reading.store))
+    product = block_product if reading.rotated is None else rotated_product
 
     def all_blocks(*arrays: Array) -> Array:
         if block == problem.whole:
-            values = block_product(arrays, _corner(0, block, problem), block, reading)
+            values = product(arrays, _corner(0, block, problem), block, reading)
             # Read in place, the accumulators' layout would keep their readers from using vectors.
             return materialize(values) if reading.threaded else values
 
         def store(number: Array, values: Array, out: Array) -> Array:
-            matrix, row, column = _corner(number, block, problem)[:3]
-            place = [jnp.asarray(i, I32) for i in (matrix, row, column - problem.first_column)]
+            place = [jnp.asarray(i, I32) for i in _corner(number, block, problem)[:3]]
             return lax.dynamic_update_slice(out, values, place, allow_negative_indices=False)
 
         def fill_some(done: Array, out: Array) -> Array:
@@ -203,11 +194,11 @@ def _fill(operands: Sequence[Array], problem: Problem) -> Array:
             last = blocks - 1 - done.astype(I32) * together
             if together == 1:
                 return store(
-                    last, block_product(arrays, _corner(last, block, problem), block, reading), out
+                    last, product(arrays, _corner(last, block, problem), block, reading), out
                 )
             numbers = lax.max(last - lax.iota(I32, together), np.int32(0))
             corners = _corner(numbers, block, problem)
-            values = block_product(arrays, corners, block._replace(matrices=together), reading)
+            values = product(arrays, corners, block._replace(matrices=together), reading)
             numbered = numbers, materialize(values)[:, None]
             return lax.scan(lambda out, each: (store(*each, out), None), out, numbered)[0]
 

@@ -54,6 +54,7 @@ class Reading(NamedTuple):
         threaded: whether its passes are shared among threads.
         staged: how many windows are read at once, ahead of the passes that add them. With 0, each
             pass reads its own.
+        rotated: if `rotated_product` reads B, the dtype whose bits B holds.
     """
 
     walk: Walk
@@ -64,6 +65,7 @@ class Reading(NamedTuple):
     can_be_tiny: bool | Array
     threaded: bool = False
     staged: int = 0
+    rotated: np.dtype | None = None
 
 
 def read_block(x: Array, corner: Sequence[Index], sizes: Sequence[int]) -> Array:
