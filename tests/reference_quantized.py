@@ -279,12 +279,12 @@ def grouped_integer_matmul(x, w, sizes, device, scale=None, token_scale=None, bi
 
 @quiet
 def cube_chain(a, b, step, initial=0):
-    """Each step is four chains of products in float64, those by pairs, then the accumulator."""
+    """Each step is chains of 16 products in float64, those by pairs, then the accumulator."""
     total = np.broadcast_to(wide(initial), (*a.shape[:-1], b.shape[-1]))
     for begin in range(0, len(b), step):
         terms = [a[..., k, None] * b[k] for k in range(begin, min(begin + step, len(b)))]
         terms += [0.0] * (step - len(terms))
-        length = step // 4
+        length = 16 if step > 16 else 4
         sums = [sum(terms[i + 1 : i + length], terms[i]) for i in range(0, step, length)]
         while len(sums) > 1:
             sums = [left + right for left, right in zip(sums[::2], sums[1::2])]

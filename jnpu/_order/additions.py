@@ -44,7 +44,7 @@ def by_pairs(items: Sequence[Item], combine: Callable[[Item, Item], Item]) -> It
 
 def chain_length(step: int) -> int:
     """How many consecutive terms of a step are added left to right, before pairs take over."""
-    return max(4, step // 4)
+    return 4 if step <= 16 else 16  # In a longer step, more chains would run out of registers.
 
 
 def chained(terms: Sequence[Array]) -> Array:

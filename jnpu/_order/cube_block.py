@@ -109,7 +109,7 @@ def add_windows(
 
 def zeros_for(a: Array, b: Array, corner: Corner, shape: tuple[int, ...]) -> Array:
     """The accumulators of a large block, which should be written only when its turn has come."""
-    corners = (corner.a_matrix, corner.row, 0), (corner.b_matrix, 0, corner.column)
+    corners = (corner.a_matrix, corner.row), (corner.b_matrix, 0, corner.column)
     firsts = [[jnp.ravel(index)[0] for index in each] for each in corners]
     return zeros_after(Spec(shape, F32), *zip((a, b), firsts))
 

@@ -11,13 +11,25 @@ import numpy as np
 from jax import Array, lax
 
 from .._dtypes import F64, I32
-from .._numerics.rounding import from_bits
-from .axes import split_axis
+from .._numerics.rounding import bits, from_bits
+from .axes import pad_axis, split_axis
 from .cube_block import add_windows, own_bias, zeros_for
 from .cube_layout import STRIP
 from .cube_windows import Block, Corner, Reading, stage_reader
 from .hints import materialize
-from .order import cdiv
+from .order import cdiv, round_up
+
+
+def packed(b: Array, width: int, transposed: bool) -> Array:
+    """The bits of B, which has whole strips, as `[matrices, windows, strips, width, STRIP]`."""
+    depth_axis = 2 if transposed else 1
+    patterns = bits(b)
+    if b.shape[depth_axis] % width:
+        depth = round_up(b.shape[depth_axis], width)
+        patterns = materialize(pad_axis(materialize(patterns), depth_axis, depth))
+    if transposed:
+        patterns = materialize(patterns.mT)  # In one step, it would miss the cache on every read.
+    return materialize(split_axis(split_axis(patterns, 2, STRIP), 1, width).swapaxes(2, 3))
 
 
 def _picked(x: Array, places: Array, axis: int, shape: tuple[int, ...]) -> Array:
@@ -38,7 +50,7 @@ def rotated_product(
 ) -> Array:
     """As `block_product`, for bands of rows across all of B. Each strip has a `first_window`.
 
-    B holds the bits of `reading.rotated`, in whole windows and whole strips.
+    B comes from `packed`.
     """
     a, b, *bias = operands
     width = reading.walk.width
@@ -49,18 +61,17 @@ def rotated_product(
     in_a = (a, 2, (corner.a_matrix, corner.row, 0), (block.matrices, block.rows, width))
     read_a = stage_reader(*in_a, reading._replace(staged=windows), lambda x: x.astype(F64))
     of_a = read_a(width * lax.iota(I32, windows)[None], reading.walk.edges[-1])
-    of_b = b.reshape(len(b), windows, width, strips, STRIP)
 
     def terms_of(turn: Array) -> list[Array]:
         # Tied to the turn, the operands are not spread out ahead of the loop.
-        lefts, rights, turn = lax.optimization_barrier((of_a, of_b, turn))
+        lefts, rights, turn = lax.optimization_barrier((of_a, b, turn))
         window = lax.rem(turn + corner.first_window, np.int32(windows))
         band, strip = (lax.broadcasted_iota(I32, by_band, axis) for axis in range(2))
         matrix = jnp.reshape(corner.b_matrix, (-1, 1))
         indices = jnp.broadcast_arrays(band, window, matrix, window, strip)
         places = materialize(jnp.stack(indices, -1).reshape(-1, len(indices)))
         terms = []
-        for left, right in zip(lax.unstack(lefts, 3), lax.unstack(rights, 2)):
+        for left, right in zip(lax.unstack(lefts, 3), lax.unstack(rights, 3)):
             stored = from_bits(_picked(right, places[:, 2:], 2, shape), reading.rotated)
             terms.append(_picked(left, places[:, :2], 1, shape) * reading.load(stored).astype(F64))
         return terms

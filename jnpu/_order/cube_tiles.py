@@ -15,7 +15,7 @@ from .axes import pad_axis
 from .cube_block import block_product
 from .cube_flushing import can_be_tiny
 from .cube_layout import FEW_ROWS, STRIP
-from .cube_rotated import rotated_product
+from .cube_rotated import packed, rotated_product
 from .cube_row import step_sums
 from .cube_sizes import Problem, cut, rotates_by_strips, slab_width
 from .cube_walk import WINDOW, Walk
@@ -88,24 +88,22 @@ def _fill_by_slabs(operands: Sequence[Array], problem: Problem, transposed: bool
     a, b, *bias = operands
     walk, whole = problem.reading.walk, problem.whole
     axis = -2 if transposed else -1
-    depth, columns = walk.edges[-1], whole.columns
+    columns = whole.columns
     is_rotated = rotates_by_strips(problem)
     if is_rotated:
-        depth, columns = round_up(depth, walk.width), round_up(columns, STRIP)
+        columns = round_up(columns, STRIP)
         problem = problem._replace(reading=problem.reading._replace(rotated=b.dtype))
     if columns > whole.columns:
         b = pad_axis(materialize(b), axis, columns)
         bias = [pad_axis(each, -1, columns) for each in bias]
     width = columns
     if is_rotated or problem.schedule.uniform:
-        width = slab_width(Spec((len(b), depth, columns), b.dtype))
+        width = slab_width(Spec((len(b), walk.edges[-1], columns), b.dtype))
     problem = problem._replace(whole=whole._replace(columns=width))
 
     def of_slab(first: Array) -> Array:
         slab = own_rows(b, first, width, axis)
-        if is_rotated:
-            slab = bits(slab)
-        slab = materialize(pad_axis(slab.mT if transposed else slab, 1, depth))
+        slab = packed(slab, walk.width, transposed) if is_rotated else materialize(slab.mT)
         own_bias = [own_rows(each, first, width, -1) for each in bias]
         return _fill([a, slab, *own_bias], problem._replace(first_column=first))
 
@@ -204,7 +202,7 @@ def _fill(operands: Sequence[Array], problem: Problem) -> Array:
 
         out = lax.empty(*result)
         if reading.threaded:
-            out = zeros_after(result, *((x, (0, 0, 0)) for x in arrays))
+            out = zeros_after(result, *((x, ()) for x in arrays))
         return lax.fori_loop(0, cdiv(blocks, together), fill_some, out)
 
     if reading.threaded:

@@ -76,11 +76,14 @@ def read_slice(x: Array, corner: Sequence[Index], sizes: Sequence[int]) -> Array
 
 
 def zeros_after(result: Spec, *places: tuple[Array, Sequence[Index]]) -> Array:
-    """Zeros that are written only once some arrays can be read, each at its index.
+    """Zeros that are written only once some arrays can be read, each at its leading index.
 
     XLA would write plain zeros as the program starts, and copy them for each use on one thread.
     """
-    numbers = [read_slice(x, index, [1] * x.ndim).astype(F32).reshape(()) for x, index in places]
+    numbers = []
+    for x, index in places:
+        corner = [*index, *[0] * (x.ndim - len(index))]
+        numbers.append(read_slice(x, corner, [1] * x.ndim).astype(F32).reshape(()))
     anchor = functools.reduce(lax.add, numbers)
     never = lax.eq(anchor, anchor) & lax.ne(anchor, anchor)
     return lax.broadcast(never.astype(result.dtype), result.shape)
