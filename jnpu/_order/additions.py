@@ -42,19 +42,15 @@ def by_pairs(items: Sequence[Item], combine: Callable[[Item, Item], Item]) -> It
     return items[0]
 
 
-def chain_length(step: int) -> int:
-    """How many consecutive terms of a step are added left to right, before pairs take over."""
-    return 4 if step <= 16 else 16  # In a longer step, more chains would run out of registers.
+def step_sum(terms: Sequence[Array], step: int | None = None) -> Array:
+    """The fixed float64 order of a step: chains of consecutive terms, and those by pairs.
 
-
-def chained(terms: Sequence[Array]) -> Array:
-    return functools.reduce(lax.add, terms)
-
-
-def step_sum(terms: Sequence[Array]) -> Array:
-    """The fixed float64 order of a step: up to four chains, and those by pairs."""
-    length = chain_length(len(terms))
-    return by_pairs([chained(terms[i : i + length]) for i in range(0, len(terms), length)], lax.add)
+    With the size of the `step`, the `terms` may be a half or a quarter of it.
+    """
+    # In a long step, more chains would run out of registers.
+    length = 4 if (step or len(terms)) <= 16 else 16
+    chains = [terms[first : first + length] for first in range(0, len(terms), length)]
+    return by_pairs([functools.reduce(lax.add, chain) for chain in chains], lax.add)
 
 
 def wide_step(accumulator: Array, terms: Sequence[Array], can_be_tiny: bool = True) -> Array:

@@ -8,9 +8,11 @@ import numpy as np
 from jax import Array, lax
 
 from .._dtypes import F32, F64, I32, Spec
-from .additions import add, wide_step
+from .._numerics.rounding import from_bits
+from .additions import add, by_pairs, wide_step
 from .axes import pad_axis
 from .cube_layout import FEW_ROWS, STRIP, Layout
+from .cube_walk import WINDOW
 from .cube_windows import (
     Block,
     Corner,
@@ -120,14 +122,19 @@ def own_bias(bias: Array, corner: Corner, block: Block) -> Array:
     return read_block(bias, corner[:3], block)
 
 
-def _from_step_sums(sums: Array, corner: Corner, block: Block, reading: Reading) -> Advance:
-    def advance(total: Array, k: Array, end: Index, count: Index) -> Array:
-        step = lax.div(k, np.int32(reading.walk.step))
+def _from_window_sums(sums: Array, corner: Corner, block: Block, reading: Reading) -> Advance:
+    def window_sum(number: Array) -> Array:
+        place: list[Index] = [number, corner.column]
+        sizes = [1, block.columns]
         if reading.transposed:
-            own = read_slice(sums, (corner.b_matrix, corner.column, step), (1, block.columns, 1))
-        else:
-            own = read_slice(sums, (corner.b_matrix, step, corner.column), block)
-        return wide_step(total, [own.reshape(block)], bool(reading.can_be_tiny))
+            place, sizes = place[::-1], sizes[::-1]
+        words = read_slice(sums, (corner.b_matrix, *place, 0), (1, *sizes, 2))
+        return from_bits(words, F64).reshape(block)
+
+    def advance(total: Array, k: Array, end: Index, count: Index) -> Array:
+        first = lax.div(k, np.int32(WINDOW))
+        parts = [window_sum(first + part) for part in range(reading.walk.step // WINDOW)]
+        return wide_step(total, [by_pairs(parts, lax.add)], bool(reading.can_be_tiny))
 
     return advance
 
@@ -175,7 +182,7 @@ def block_product(
     a, b, *bias = operands
     initial = own_bias(bias[0], corner, block) if bias else None
     if reading.summed:
-        advance = _from_step_sums(b, corner, block, reading)
+        advance = _from_window_sums(b, corner, block, reading)
         zeros = lax.full(block, 0, F32)
         return reading.store(_follow(reading, advance, corner.first_window, initial, zeros))
 

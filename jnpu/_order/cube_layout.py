@@ -21,6 +21,10 @@ _ROWS_IN_CACHE = 2048
 _LONG_AXIS = 16
 
 
+def _is_uneven(length: int) -> bool:
+    return length % 2 == 1 and length < _LONG_AXIS
+
+
 class Layout(NamedTuple):
     """The accumulators of a block: its rows in `bands`, and its columns in `strips`.
 
@@ -41,10 +45,10 @@ class Layout(NamedTuple):
         columns = min(STRIP, block.columns)
         strips = cdiv(block.columns, columns)
         fits = block.matrices * block.rows <= _ROWS_IN_CACHE
-        strips_first = reading.threaded and block.matrices < strips and fits
+        strips_first = reading.threaded and _is_uneven(block.matrices) and fits
         first = strips if strips_first or block.matrices == 1 else block.matrices
-        is_uneven = reading.threaded and first % 2 and first < _LONG_AXIS
-        bands = 2 if is_uneven and block.rows % 2 == 0 and block.rows > FEW_ROWS else 1
+        can_halve = reading.threaded and block.rows % 2 == 0 and block.rows > FEW_ROWS
+        bands = 2 if can_halve and _is_uneven(first) else 1
         order = (0, 2, 1) if strips_first else (0, 1, 2)
         return cls(bands, block.matrices, strips, block.rows // bands, columns, order)
 

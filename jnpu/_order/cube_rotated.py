@@ -53,6 +53,8 @@ def rotated_product(
     B comes from `packed`.
     """
     a, b, *bias = operands
+    first_window, dtype = corner.first_window, reading.rotated
+    assert first_window is not None and dtype is not None
     width = reading.walk.width
     windows, strips = cdiv(reading.walk.edges[-1], width), block.columns // STRIP
     by_band = (block.matrices, strips)
@@ -65,14 +67,14 @@ def rotated_product(
     def terms_of(turn: Array) -> list[Array]:
         # Tied to the turn, the operands are not spread out ahead of the loop.
         lefts, rights, turn = lax.optimization_barrier((of_a, b, turn))
-        window = lax.rem(turn + corner.first_window, np.int32(windows))
+        window = lax.rem(turn + first_window, np.int32(windows))
         band, strip = (lax.broadcasted_iota(I32, by_band, axis) for axis in range(2))
         matrix = jnp.reshape(corner.b_matrix, (-1, 1))
         indices = jnp.broadcast_arrays(band, window, matrix, window, strip)
         places = materialize(jnp.stack(indices, -1).reshape(-1, len(indices)))
         terms = []
         for left, right in zip(lax.unstack(lefts, 3), lax.unstack(rights, 3)):
-            stored = from_bits(_picked(right, places[:, 2:], 2, shape), reading.rotated)
+            stored = from_bits(_picked(right, places[:, 2:], 2, shape), dtype)
             terms.append(_picked(left, places[:, :2], 1, shape) * reading.load(stored).astype(F64))
         return terms
 

@@ -1,69 +1,63 @@
-"""One row times a matrix, on a CPU. Every step is summed first, in the order of memory."""
-
-import math
+"""One row times a matrix, on a CPU. Every window is summed first, in one pass over B."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._dtypes import F64, I32
-from .additions import Load, by_pairs, chain_length, chained, step_sum
+from .._dtypes import F64, U32
+from .._numerics.rounding import bits, from_bits
+from .additions import Load, step_sum
 from .axes import pad_axis, split_axis
-from .hints import materialize, read_slice
-from .order import cdiv
+from .cube_layout import STRIP
+from .cube_walk import WINDOW
+from .hints import materialize
 
-_SLAB = 2**19  # Elements of B that stay in cache once they are widened.
-
-
-def _along_rows(a: Array, b: Array, step: int) -> Array:
-    """`a[..., 1, K]` and `b[..., K, N]` give `[..., steps, N]`."""
-    lefts = lax.unstack(split_axis(a.mT, -2, step), a.ndim - 1)
-    rights = lax.unstack(split_axis(b, -2, step), b.ndim - 1)
-    return step_sum([right.astype(F64) * left for left, right in zip(lefts, rights)])
+# Up to this many, the sums are worth a second copy, in the order in which they are added.
+_WORTH_TURNING = 3 * 2**19
 
 
-def _along_columns(a: Array, b: Array, step: int) -> Array:
-    """`a[..., 1, K]` and `b[..., N, K]` give `[..., N, steps]`. Short strides vectorise best."""
-    length = chain_length(step)
-    lefts = lax.unstack(materialize(split_axis(a, -1, length).mT), a.ndim - 1)
-    rights = lax.unstack(split_axis(b, -1, length), b.ndim)
-    chains = chained([right.astype(F64) * left for left, right in zip(lefts, rights)])
-    by_step = split_axis(materialize(chains), -1, step // length)
-    return by_pairs(lax.unstack(by_step, b.ndim), lax.add)
+def _terms(b: Array, axis: int, depth: int) -> list[Array]:
+    """Array `j` holds term `j` of each window in the first `depth` terms along the `axis`."""
+    # XLA stores what more than 15 slices read. So half of them read B as another integer type.
+    views = [from_bits(b, f"{kind}{b.dtype.itemsize}") for kind in "ui"]
+    terms = []
+    for term in range(WINDOW):
+        patterns = lax.slice_in_dim(views[2 * term // WINDOW], term, depth, WINDOW, axis)
+        terms.append(from_bits(patterns, b.dtype))
+    return terms
 
 
-def step_sums(a: Array, b: Array, step: int, load: Load, transposed: bool) -> Array:
-    """`b`, with its K replaced by the float64 sum of each step. `a` is loaded already."""
-    a = a.astype(F64)
-    axis, along = (-1, _along_columns) if transposed else (-2, _along_rows)
-    depth = a.shape[-1] // step * step  # A short last step is summed by itself.
-    unit = 1 if transposed else step
-    units = b.shape[-2] // unit
-    width = depth if transposed else b.shape[-1]
-    at_once = min(units, max(1, _SLAB // (math.prod(b.shape[:-2]) * unit * width)))
-    leading = [0] * (b.ndim - 2)
+def _of_whole_steps(a: Array, b: Array, step: int, load: Load, axis: int) -> Array:
+    by_term = materialize(jnp.moveaxis(split_axis(a.astype(F64), -1, WINDOW), -1, 0))
+    lefts = lax.unstack(by_term if axis == b.ndim - 1 else by_term.mT, 0)
+    rights = [load(term).astype(F64) for term in _terms(b, axis, a.shape[-1])]
+    return step_sum([right * left for left, right in zip(lefts, rights)], step)
 
-    def of_slab(first: Array | int) -> Array:
-        slab = read_slice(b, [*leading, first * unit, 0], (*b.shape[:-2], at_once * unit, width))
-        own = a[..., :depth]
-        if not transposed:
-            own = lax.dynamic_slice_in_dim(a, first * unit, at_once * unit, -1)
-        return materialize(along(own, materialize(load(slab)), step))
 
-    if at_once == units and depth == a.shape[-1]:
-        return of_slab(0)
+def _turned(sums: Array) -> Array:
+    """`sums.mT`, by strips: the elements of a whole column would evict each other from cache."""
+    if sums.shape[-2] % STRIP:
+        return sums.mT
+    strips = split_axis(sums, -2, STRIP).mT
+    # Flat, it is written in this order at once. XLA would otherwise copy it twice.
+    strips = materialize(strips.ravel()).reshape(strips.shape)
+    return jnp.swapaxes(strips, -2, -3).reshape(sums.mT.shape)
 
-    def add_slab(number: Array, sums: Array) -> Array:
-        first = jnp.minimum(number.astype(I32) * at_once, units - at_once)
-        corner = [jnp.asarray(index, I32) for index in (*leading, first, 0)]
-        return lax.dynamic_update_slice(sums, of_slab(first), corner)
 
-    shape = [*lax.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *b.shape[-2:]]
-    shape[axis] = cdiv(a.shape[-1], step)
-    sums = lax.fori_loop(0, cdiv(units, at_once), add_slab, lax.empty(tuple(shape), F64))
-    if depth == a.shape[-1]:
-        return sums
-    corner, sizes = [0] * b.ndim, list(b.shape)
-    corner[axis], sizes[axis] = depth, a.shape[-1] - depth
-    rest = materialize(pad_axis(load(read_slice(b, corner, sizes)), axis, step))
-    last = along(materialize(pad_axis(a[..., depth:], -1, step)), rest, step)
-    return lax.dynamic_update_slice_in_dim(sums, last, depth // step, axis)
+def window_sums(a: Array, b: Array, step: int, load: Load, transposed: bool) -> tuple[Array, bool]:
+    """`b`, with its K replaced by each window's part of a step, and whether it is still transposed.
+
+    `a` is loaded already. A last axis holds the two words of each float64: storing narrower values
+    makes LLVM choose longer vectors.
+    """
+    axis = b.ndim - 1 if transposed else b.ndim - 2
+    depth = a.shape[-1] // step * step
+    parts = [_of_whole_steps(a[..., :depth], b, step, load, axis)] if depth else []
+    if depth < a.shape[-1]:  # Padding only the short last step saves a copy of B.
+        rest = lax.slice_in_dim(bits(b), depth, None, axis=axis)
+        padded = from_bits(materialize(pad_axis(rest, axis, step)), b.dtype)
+        parts.append(_of_whole_steps(pad_axis(a[..., depth:], -1, step), padded, step, load, axis))
+    if transposed and sum(part.size for part in parts) <= _WORTH_TURNING:
+        parts = [_turned(materialize(part)) for part in parts]
+        axis, transposed = axis - 1, False
+    words = [materialize(from_bits(part, U32)) for part in parts]
+    return lax.concatenate(words, axis), transposed

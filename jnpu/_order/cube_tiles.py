@@ -16,7 +16,7 @@ from .cube_block import block_product
 from .cube_flushing import can_be_tiny
 from .cube_layout import FEW_ROWS, STRIP
 from .cube_rotated import packed, rotated_product
-from .cube_row import step_sums
+from .cube_row import window_sums
 from .cube_sizes import Problem, cut, rotates_by_strips, slab_width
 from .cube_walk import WINDOW, Walk
 from .cube_windows import Block, Corner, Reading
@@ -25,7 +25,7 @@ from .order import cdiv, round_up
 from .row_blocks import fill_rows, own_rows
 from .schedule import Schedule
 
-# From this many elements of a plain B, one row's step sums are worth a pass of their own.
+# From this many elements of a plain B, one row's window sums are worth a pass of their own.
 _LARGE_B = 2**21
 
 
@@ -48,14 +48,15 @@ def by_blocks(
     whole = Block(math.prod(batch), rows, columns)
     flushes = can_be_tiny(_as_stack(a), _as_stack(b), bias is not None, whole)
 
+    b_batch = b.shape[:-2]
     has_long_steps = walk.step >= WINDOW and not walk.ragged_inside
     summed = rows == 1 and has_long_steps and (transposed or b.size >= _LARGE_B)
     turns_b = transposed and rows > FEW_ROWS
     if summed:
-        b = step_sums(load(a), b, walk.step, load, transposed)
+        b, transposed = window_sums(load(a), b, walk.step, load, transposed)
     elif transposed and not turns_b:
         a = pad_axis(a, -2, round_up(rows, STRIP)).mT
-    if rows > FEW_ROWS and b.shape[:-2] == batch:
+    if rows > FEW_ROWS and b_batch == batch:
         a = jnp.broadcast_to(a, batch + a.shape[-2:])  # Lets whole stacks go through at once.
 
     def store_as_integers(sums: Array) -> Array:
@@ -64,8 +65,8 @@ def by_blocks(
         return stored if stored.dtype == F32 else materialize(bits(stored))
 
     reading = Reading(walk, load, store_as_integers, transposed and not turns_b, summed, flushes)
-    problem = Problem(batch, a.shape[:-2], b.shape[:-2], whole, schedule, reading)
-    operands = [_as_stack(a), _as_stack(b)]
+    problem = Problem(batch, a.shape[:-2], b_batch, whole, schedule, reading)
+    operands = [_as_stack(a), b.reshape(-1, *b.shape[len(b_batch) :])]
     if bias is not None:
         operands.append(_as_stack(jnp.broadcast_to(bias, batch + bias.shape[-2:])))
     if turns_b or rotates_by_strips(problem):

@@ -49,7 +49,7 @@ class Reading(NamedTuple):
     Attributes:
         store: what becomes of a finished block.
         transposed: whether B is `[matrices, N, K]`. A is then `[matrices, K, M]`, in whole strips.
-        summed: whether B holds the sum of each step, and A is not needed.
+        summed: whether B comes from `window_sums`, and A is not needed.
         can_be_tiny: whether a sum can be subnormal. An array if only the operands' values tell.
         threaded: whether its passes are shared among threads.
         staged: how many windows are read at once, ahead of the passes that add them. With 0, each
@@ -138,7 +138,8 @@ def stage_reader(
     # The short last window is made once, and put wherever a matrix comes to it.
     terms = x.shape[axis] % width
     begin = x.shape[axis] - terms
-    short = read_block(x, _at_term(corner, axis, begin), _at_term(sizes, axis, terms))
+    short_sizes = [*sizes[:axis], terms, *sizes[axis + 1 :]]
+    short = read_block(x, _at_term(corner, axis, begin), short_sizes)
     edge = materialize(lay_out(pad_axis(reading.load(short), axis, width)))
 
     def read(k: Array, end: Index) -> Array:
