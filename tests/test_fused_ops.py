@@ -12,6 +12,7 @@ from reference import rounded
 
 import jnpu
 from jnpu import Device, Order, ops
+from jnpu._order import row_blocks
 
 DEVICES = st.sampled_from(
     [Device("toy"), Device("toy", 3), Device("ascend910b", 1), Device("ascend950", 2)]
@@ -472,3 +473,19 @@ def test_weight_gradients_race_on_the_910b_at_level_0_only(op):
         return changed(gradient(w, jax.random.key(0)), gradient(w, jax.random.key(1)))
 
     assert share("ascend910b", 1) == share("ascend950", 0) == 0 < share("ascend910b", 0)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[::2])
+def test_rows_taken_in_blocks_give_the_same_bits(dtype, monkeypatch):
+    """The last block overlaps the one before it, whose rows must not be normalised twice."""
+    x, gamma = normal(0, 11, 70, dtype=dtype), normal(1, 70, dtype=dtype)
+
+    def norm(x):
+        return ops.layer_norm(x, gamma, device=Device("ascend910b"))
+
+    whole = norm(x)
+    monkeypatch.setattr(row_blocks, "_IN_CACHE", 4 * 70)
+    monkeypatch.setattr(row_blocks, "_WORTH_BLOCKS", 1)
+    in_blocks = jax.jit(norm)
+    assert "while" in in_blocks.lower(x).as_text() or jax.default_backend() != "cpu"
+    assert_same_bits(in_blocks(x), whole)

@@ -158,7 +158,7 @@ ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.d
 @pytest.mark.parametrize("name", ARITHMETIC)
 @pytest.mark.parametrize("dtype", [F32, jnp.bfloat16])
 def test_arithmetic_is_exact_between_the_ends_of_all_binades(name, dtype):
-    """Ties just under the smallest normal are among them, which a compiler and a host round apart."""
+    """Among them are ties just under the smallest normal, which compilers and hosts round apart."""
     mantissas = np.uint32([0, 1, 1 << 16, 3 << 16, 1 << 22, 0x7F_0000, 0x7F_FFFF])
     patterns = (np.arange(256, dtype="u4")[:, None] << 23 | mantissas).ravel()
     b = patterns.view(F32) if dtype == F32 else (patterns >> 16).astype("u2").view(dtype)
@@ -190,6 +190,31 @@ def test_float32_arithmetic_is_exact_round_the_smallest_normal(name, flush):
             expected = reference.rounded(function, *flushed)
     device = jnpu.Device("ascend950" if flush else "ascend910b")
     assert_same_bits(getattr(jnpu.ops, name)(a, b, device=device), reference.store(expected, F32))
+
+
+@pytest.mark.parametrize("device", [KEEPS, FLUSHES])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_square_is_the_product_of_two_equal_arrays(device, dtype):
+    round_the_root_of_tiny = (F32.type(2.0**-63).view("u4") - np.arange(3, dtype="u4")).view(F32)
+    x = np.concatenate([random_bits(0, COUNT, dtype), round_the_root_of_tiny.astype(dtype)])
+    product = jnpu.emulate(lax.mul, device)(x, x.copy())
+    assert_same_bits(jnpu.emulate(jnp.square, device)(x), product)
+
+
+def test_a_flushed_subnormal_times_infinity_is_nan():
+    a, b = np.float32([1e-40, -1e-40, np.inf]), np.float32([np.inf, 1e30, -1e-40])
+    assert_same_bits(jnpu.ops.mul(a, b, device=FLUSHES), np.float32([np.nan, -0.0, np.nan]))
+    assert np.isinf(jnpu.ops.mul(a, b, device=KEEPS)[0])
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_a_table_gives_the_bits_of_the_function(dtype):
+    every_value = np.arange(2**16, dtype="u2").view(dtype)
+    both = jnpu.emulate(lambda x, number: jnp.stack([x / number, jnp.tanh(x)]), KEEPS)
+    number = dtype.type(3.3)
+    too_few_for_a_table = [both(piece, number) for piece in np.split(every_value, 8)]
+    expected = np.tile(np.concatenate(too_few_for_a_table, 1), 4)
+    assert_same_bits(both(np.tile(every_value, 4), number), expected)
 
 
 @pytest.mark.parametrize("dtype", [F16, jnp.float8_e4m3fn, jnp.float8_e5m2])

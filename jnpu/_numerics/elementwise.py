@@ -113,8 +113,10 @@ def _in_float32(name: str, operands: Sequence[Array], mode: Mode) -> Array:
         return flush(ARITHMETIC[name](*_broadcast([widen_flushed(x) for x in operands])))
     if name == "div" and all(x.dtype == F16 for x in operands):  # Far from float32's subnormals.
         return quotient(*_broadcast([to_float64(x) for x in operands])).astype(F32)
+    if name == "mul" and operands[0] is operands[1]:
+        return single.square(to_float32(operands[0]), mode.flush)
     if name == "mul" and mode.flush:
-        return single.multiply_flushed(*_broadcast([widen_flushed(x) for x in operands]))
+        return single.multiply_flushed(*_broadcast([to_float32(x) for x in operands]))
     if name == "mul" and all(x.dtype.itemsize <= 2 for x in operands):
         return single.multiply(*_broadcast([to_float32(x) for x in operands]), short=True)
     if name in _KEEPING_SUBNORMALS and not mode.flush:

@@ -111,10 +111,24 @@ def divide(a: Array, b: Array) -> Array:
 
 @jax.jit
 def multiply_flushed(a: Array, b: Array) -> Array:
-    """Of flushed operands. What is below `TINY` before it is rounded becomes a signed zero."""
-    product = _word(a * b)
+    """Subnormal operands count as zero, as does a product below `TINY` before it is rounded."""
+    left, right = _word(a), _word(b)
+    product = a * b
     # Where the product rounds to TINY, the significands' product is within 2**24 of a multiple of
     # 2**32. So its low word is negative just if it was rounded up.
-    low_word = ((_word(a) & (_ONE - 1)) | _ONE) * ((_word(b) & (_ONE - 1)) | _ONE)
-    least = _ONE - (low_word >> 31)
-    return from_bits(choose((product & _MAGNITUDE) < least, product & _SIGN, product), F32)
+    low_word = ((left & (_ONE - 1)) | _ONE) * ((right & (_ONE - 1)) | _ONE)
+    rounded_down = (_word(product) & _MAGNITUDE) + (low_word >> 31)
+    least = lax.min(lax.min(left & _MAGNITUDE, right & _MAGNITUDE), rounded_down)
+    # Times zero, it keeps its sign, and a subnormal times infinity becomes NaN.
+    return choose(least < _ONE, product * 0, product)
+
+
+@jax.jit(static_argnames="flushing")
+def square(x: Array, flushing: bool) -> Array:
+    """A square is never rounded up to `TINY`, and that of a subnormal is zero on every host."""
+    product = x * x
+    small = lax.full_like(x, 0)
+    if not flushing:
+        wide = x.astype(F64)
+        small = from_bits(_rounded_to_units(wide * wide), F32)
+    return choose(product < TINY, small, product)

@@ -53,12 +53,14 @@ class Elementwise(Op):
         reduction: the name of the sum that a broadcast operand's gradient takes. It may race, which
             is why this op carries a key.
         fused: as in `Context`.
+        squares: whether it multiplies an array by itself, which takes fewer steps. `bind` sets it.
     """
 
     name: str
     dtype: np.dtype
     reduction: str = "sum"
     fused: bool = False
+    squares: bool = False
 
     takes_key = True
 
@@ -87,6 +89,8 @@ class Elementwise(Op):
             return elementwise.cast(operands[0], self.dtype, mode.saturate)
         if self.fused:
             mode = mode._replace(flush=True)
+        if self.squares:
+            operands = [operands[0]] * 2
         if len(operands) == 1:
             result = tabulated(_of_one, operands[0], self.name, self.dtype, mode)
         elif self.name not in _SHORT_FUNCTIONS and operands[1].size == 1:
@@ -102,6 +106,10 @@ class Elementwise(Op):
         # A fused derivative has few steps, and storing each would cost more than repeating it.
         return result if self.fused else computed_once(result)
 
+    def bind(self, context: Context, *operands: Array) -> Array:
+        squares = self.name == "mul" and operands[0] is operands[1]
+        return Op.bind(dataclasses.replace(self, squares=squares), context, *operands)
+
     def jvp(self, context: Context, result: Array, operands: Arrays, tangents: Tangents) -> Array:
         return tangent_of(context._replace(fused=self.fused), self.name, result, operands, tangents)
 
@@ -114,6 +122,10 @@ class Elementwise(Op):
         if self.name in ("mul", "div"):
             cotangent = compute(context, self.name, cotangent, operands[1 - position])
         elif self.name == "sub" and position == 1:
+            if self.fused and cotangent.shape != operands[1].shape:
+                # The same bits as a sum of negated terms, whose zero is +0 too.
+                total = unbroadcast(context, cotangent, operands[1], self.reduction)
+                return compute(context, "sub", 0.0, total)
             cotangent = compute(context, "mul", cotangent, -1)
         return unbroadcast(context, cotangent, operands[position], self.reduction)
 

@@ -13,7 +13,7 @@ from .._chips.device import Device
 from .._dtypes import F32, Spec
 from .._errors import ArgumentError
 from .._numerics.elementwise import fused
-from .._order.additions import load_term
+from .._order.additions import Load, load_term, loaded
 from .._order.hints import materialize
 from .._order.row_blocks import in_row_blocks
 from .._order.vector import sum_axis
@@ -82,13 +82,15 @@ class Norm(Op):
         return in_row_blocks(functools.partial(self._of_rows, plan), operands, plan.output)
 
     def _of_rows(self, plan: Plan, stored: Array, gamma: Array, *beta: Array) -> Array:
-        def row_mean(terms: Array, stage: Stage) -> Array:
-            return scale_by_count(sum_axis(terms, -1, stage.form)[..., None], stage.terms)
+        def row_mean(terms: Array, stage: Stage, load: Load) -> Array:
+            total = sum_axis(terms, -1, stage.form, load=load)
+            return scale_by_count(total[..., None], stage.terms)
 
         x = load_term(stored)
         if self.centres:
-            x = fused("sub", x, materialize(row_mean(stored, plan.stages[0])))
-        variance = row_mean(materialize(fused("mul", x, x)), plan.stages[-1])
+            # Not flushed: only products read it.
+            x -= materialize(row_mean(stored, plan.stages[0], load_term))
+        variance = row_mean(materialize(fused("mul", x, x)), plan.stages[-1], loaded)
         scale = inverse_root(plan.device, fused("add", variance, self.eps), self.centres)
         if self.gives_scale:
             return finish(plan, scale)

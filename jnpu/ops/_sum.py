@@ -24,7 +24,7 @@ from .._plan.reductions import atomic_stage, sum_stage
 from .._plan.routing import route_op
 from ._call import Key, call_op, checked_axis, with_rank
 from ._elementwise import cast, compute, spread
-from ._kernels import computed_once, finish, lie_last, require_modelled, scale_by_count, sum_dtype
+from ._kernels import finish, lie_last, require_modelled, scale_by_count, sum_dtype
 from ._op import Arrays, Context, Op, Specs, broadcast
 
 # A window has its own short sum, and a norm's statistics are judged with the norm.
@@ -40,14 +40,12 @@ class Sum(Op):
         name: "sum", "mean", or the op that it is part of.
         summed: negative axes, the last first.
         order: replaces the chip's.
-        fused: as in `Context`. The steps before it have then stored nothing.
     """
 
     name: str
     summed: tuple[int, ...]
     dtype: np.dtype
     order: Order | Tree | None
-    fused: bool = False
 
     takes_key = True
     linear = True
@@ -114,8 +112,6 @@ class Sum(Op):
         (x,) = operands
         if not is_inexact(x.dtype):
             return jnp.sum(x, self.summed, self.dtype, keepdims=True)
-        if self.fused:
-            x = computed_once(x)
         total = x if self.summed else load_term(x)
         if isinstance(self.order, Tree):
             (axis,) = self.summed
@@ -150,7 +146,7 @@ def sum_over(
     """Sums over `axes`, which stay in the result with size 1."""
     from_the_end = [axis % x.ndim - x.ndim for axis in axes]
     last_first = tuple(sorted(from_the_end, reverse=True))
-    return Sum(name, last_first, dtype or x.dtype, order, context.fused)(context, x)
+    return Sum(name, last_first, dtype or x.dtype, order)(context, x)
 
 
 def unbroadcast(context: Context, cotangent: Array, like: Any, name: str = "sum") -> Array:
