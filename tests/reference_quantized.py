@@ -279,13 +279,13 @@ def grouped_integer_matmul(x, w, sizes, device, scale=None, token_scale=None, bi
 
 @quiet
 def cube_chain(a, b, step, initial=0):
-    """Each step is chains of 16 products in float64, those by pairs, then the accumulator."""
+    """Each step is chains of products in float64, those by pairs, then the accumulator."""
     total = np.broadcast_to(wide(initial), (*a.shape[:-1], b.shape[-1]))
     for begin in range(0, len(b), step):
         terms = [a[..., k, None] * b[k] for k in range(begin, min(begin + step, len(b)))]
         terms += [0.0] * (step - len(terms))
-        length = 16 if step > 16 else 4
-        sums = [sum(terms[i + 1 : i + length], terms[i]) for i in range(0, step, length)]
+        ends = np.cumsum([6, 10] * (step // 16) if step > 16 else [4] * -(-step // 4))
+        sums = [sum(terms[i + 1 : end], terms[i]) for i, end in zip([0, *ends], ends)]
         while len(sums) > 1:
             sums = [left + right for left, right in zip(sums[::2], sums[1::2])]
         total = reference.flush(sums[0] + total.astype(F64))

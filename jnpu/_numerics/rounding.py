@@ -107,14 +107,19 @@ def to_float32(x: Array) -> Array:
         return from_bits(lax.shift_left(pattern, np.uint32(16)), F32)
     if x.dtype == F16:
         # The minimum turns one NaN into another. XLA cannot skip an earlier rounding across it.
-        return _from_half_bits(from_bits(lax.min(bits(x), np.uint16(0xFFFE)), I16))
+        return _apart(_from_half_bits(from_bits(lax.min(bits(x), np.uint16(0xFFFE)), I16)))
     if x.dtype == E5M2:
-        return _from_half_bits(from_bits(x, I8).astype(I16) << 8)
+        return _apart(_from_half_bits(from_bits(x, I8).astype(I16) << 8))
     if x.dtype == E4M3:
         # As a float16 it is 256 times too small. Only the NaN carries into the fifth exponent bit.
         half = (from_bits(x, I8).astype(I16) << 7) & np.int16(~0x4000)
         return _from_half_bits(half | ((half + 0x80) & 0x4000)) * F32.type(256)
     return x.astype(F32)
+
+
+def _apart(x: Array) -> Array:
+    """Clears a spare bit. LLVM would join two widenings, and convert one element at a time."""
+    return from_bits(_and(bits(x), np.uint32(2**32 - 2)), F32)
 
 
 @functools.cache

@@ -4,6 +4,7 @@ Each rounds to nearest even and flushes a subnormal result.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -47,9 +48,10 @@ def step_sum(terms: Sequence[Array], step: int | None = None) -> Array:
 
     With the size of the `step`, the `terms` may be a half or a quarter of it.
     """
-    # In a long step, more chains would run out of registers.
-    length = 4 if (step or len(terms)) <= 16 else 16
-    chains = [terms[first : first + length] for first in range(0, len(terms), length)]
+    # In a long step, more chains would run out of registers, and fewer would wait for each other.
+    places = (0, 4, 8, 12) if (step or len(terms)) <= 16 else (0, 6)
+    firsts = [i for i in range(len(terms)) if i % 16 in places]
+    chains = [terms[first:end] for first, end in itertools.pairwise([*firsts, len(terms)])]
     return by_pairs([functools.reduce(lax.add, chain) for chain in chains], lax.add)
 
 
