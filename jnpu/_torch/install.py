@@ -10,6 +10,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import torch
 
 from .. import npu
@@ -77,6 +78,8 @@ def _take_over() -> None:
     if "torch_npu" in sys.modules or importlib.util.find_spec("torch_npu"):
         raise ArgumentError("A real torch_npu is installed here, and jnpu cannot run beside it.")
     backend.register()
+    # Every op waits for its result, and waking a thread for it takes longer than most ops do.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     sys.meta_path.insert(0, _Finder())
     sys.modules["torch.npu.amp"] = card.module().amp
     torch.Generator = Generator
