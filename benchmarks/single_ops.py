@@ -123,16 +123,14 @@ print(*harness.fastest(harness.jitted(matmul, a, b), budget=2))
 """
 
 
+def _seconds_on(cores: int, sizes: tuple[int, int, int]) -> float:
+    command = [sys.executable, "-c", _ON_SOME_CORES, *map(str, (cores, *sizes))]
+    return float(subprocess.check_output(command, cwd=Path(__file__).parent))
+
+
 def cores() -> None:
-    """Rotated matmuls on one core and on two, each in a process of its own. Needs Linux."""
+    """Rotated matmuls on one core and on two, in processes that take turns. Needs Linux."""
     for sizes in ((1024, 4096, 1024), (8, 11008, 4096)):
-        command = [sys.executable, "-c", _ON_SOME_CORES]
-        one, two = (
-            float(
-                subprocess.check_output(
-                    [*command, *map(str, (count, *sizes))], cwd=Path(__file__).parent
-                )
-            )
-            for count in (1, 2)
-        )
+        turns = [(_seconds_on(1, sizes), _seconds_on(2, sizes)) for _ in range(3)]
+        one, two = map(min, zip(*turns))
         print(f"{sizes}: {one * 1e3:.1f} ms on one core, {one / two:.2f} times as fast on two")

@@ -59,13 +59,10 @@ def _gradient(fn: Function) -> Function:
     return jax.grad(lambda *args: (fn(*args).astype(jnp.float32) ** 2).sum())
 
 
-def _mapped(fn: Function) -> Function:
-    """Maps `fn` over two versions of its first argument."""
-
-    def twice(x: Array, *rest: Array) -> Array:
-        return jax.vmap(lambda x: fn(x, *rest))(jnp.stack([x, -x]))
-
-    return twice
+def _mapped(fn: Function, x: Array, *rest: Array) -> Thunk:
+    """Maps `fn` over two versions of `x`, which are stacked before the clock starts."""
+    in_axes = (0, *[None] * len(rest))
+    return jitted(jax.vmap(fn, in_axes), jnp.stack([x, -x]), *rest)
 
 
 def _sides(case: Case) -> dict[str, tuple[Thunk, Thunk]]:
@@ -77,7 +74,7 @@ def _sides(case: Case) -> dict[str, tuple[Thunk, Thunk]]:
     return {
         "eager": (functools.partial(ours, *args), functools.partial(plain, *wide)),
         "jit": (jitted(ours, *args), plain_jitted),
-        "vmap": (jitted(_mapped(ours), *args), jitted(_mapped(plain), *wide)),
+        "vmap": (_mapped(ours, *args), _mapped(plain, *wide)),
         "grad": (jitted(_gradient(ours), *args), jitted(_gradient(plain), *wide)),
         "emulate": (functools.partial(jnpu.emulate(plain, A2), *args), plain_jitted),
     }
