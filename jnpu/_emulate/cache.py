@@ -61,7 +61,8 @@ def cached_program(
         for weak, identity in zip(held, call.identities)
     )
     can_change = any(
-        _compares_by_identity(leaf) and not isinstance(leaf, _UNCHANGING) for leaf in call.leaves
+        _compares_by_identity(leaf) and not issubclass(type(leaf), _UNCHANGING)
+        for leaf in call.leaves
     )
     weak_owner = _Weak(owner) if can_change else None
     key = call.treedef, identities, options, weak_owner

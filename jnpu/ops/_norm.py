@@ -13,6 +13,8 @@ from .._chips.device import Device
 from .._dtypes import F32, Spec
 from .._errors import ArgumentError
 from .._numerics.elementwise import fused
+from .._numerics.rounding import to_float32
+from .._numerics.single import square
 from .._order.additions import Load, load_term, loaded
 from .._order.hints import materialize
 from .._order.row_blocks import in_row_blocks
@@ -79,6 +81,8 @@ class Norm(Op):
         return Axes.aligned([len(operand.shape) for operand in operands], [-1])
 
     def kernel(self, plan: Plan, operands: Arrays, key: Array | None) -> Array:
+        if operands[0].dtype == F32:  # It then stores nothing of the rows' size.
+            return self._of_rows(plan, *operands)
         return in_row_blocks(functools.partial(self._of_rows, plan), operands, plan.output)
 
     def _of_rows(self, plan: Plan, stored: Array, gamma: Array, *beta: Array) -> Array:
@@ -86,15 +90,25 @@ class Norm(Op):
             total = sum_axis(terms, -1, stage.form, load=load)
             return scale_by_count(total[..., None], stage.terms)
 
-        x = load_term(stored)
-        if self.centres:
-            # Not flushed: only products read it.
-            x -= materialize(row_mean(stored, plan.stages[0], load_term))
-        variance = row_mean(materialize(fused("mul", x, x)), plan.stages[-1], loaded)
+        mean = materialize(row_mean(stored, plan.stages[0], load_term)) if self.centres else None
+
+        def centred(terms: Array) -> Array:
+            """Not flushed: only products read it."""
+            return terms if mean is None else terms - mean
+
+        def squared(terms: Array) -> Array:
+            """As a `Load`, it need not map 0 to 0: only a rotated sum pads before it loads."""
+            return square(centred(to_float32(terms)), flushing=True)
+
+        if stored.dtype == F32:
+            variance = row_mean(stored, plan.stages[-1], squared)
+        else:  # XLA would store a widened copy anyway.
+            variance = row_mean(materialize(squared(stored)), plan.stages[-1], loaded)
         scale = inverse_root(plan.device, fused("add", variance, self.eps), self.centres)
         if self.gives_scale:
             return finish(plan, scale)
-        y = fused("mul", fused("mul", x, materialize(scale)), load_term(gamma))
+        unit = fused("mul", centred(load_term(stored)), materialize(scale))
+        y = fused("mul", unit, load_term(gamma))
         if beta:
             y = fused("add", y, load_term(beta[0]))
         return finish(plan, y)
