@@ -65,12 +65,19 @@ def own_rows(x: Array, first: Array, height: int, axis: int = -2) -> Array:
 
 
 def in_row_blocks(
-    kernel: Callable[..., Array], operands: Sequence[Array], result: Spec, axis: int = -2
+    kernel: Callable[..., Array],
+    operands: Sequence[Array],
+    result: Spec,
+    axis: int = -2,
+    copies: int = 1,
 ) -> Array:
-    """`kernel(*operands)`, in which rows do not meet. The `result` is that of one launch."""
+    """`kernel(*operands)`, in which rows do not meet. The `result` is that of one launch.
+
+    The kernel holds that many `copies` of its rows at once.
+    """
     shape = lax.broadcast_shapes(*(x.shape for x in operands))
     blocks = cdiv(math.prod(shape), _IN_CACHE)
-    if not on_cpu() or math.prod(shape) <= _WORTH_BLOCKS or len(result.shape) < -axis:
+    if not on_cpu() or copies * math.prod(shape) <= _WORTH_BLOCKS or len(result.shape) < -axis:
         return kernel(*operands)
     height = cdiv(shape[axis], blocks)
     launches = shape[: -len(result.shape)]

@@ -13,6 +13,7 @@ from .._chips.device import Device
 from .._dtypes import Spec, is_inexact
 from .._order.additions import load_term
 from .._order.prefix import prefix_sums
+from .._order.row_blocks import in_row_blocks
 from .._plan.plan import Plan, Signature, Stage
 from .._plan.promises import Claim
 from .._plan.reductions import cumsum_stage
@@ -56,9 +57,14 @@ class Cumsum(Op):
         if not plan.stages:
             return lax.cumsum(x.astype(plan.output.dtype), self.axis % x.ndim, self.reverse)
         direction = -1 if self.reverse else 1
-        rows = jnp.moveaxis(load_term(x), self.axis, -1)[..., ::direction]
-        sums = prefix_sums(rows, plan.stages[0].form)[..., ::direction]
-        return finish(plan, jnp.moveaxis(sums, -1, self.axis))
+
+        def of_rows(rows: Array) -> Array:
+            sums = prefix_sums(load_term(rows)[..., ::direction], plan.stages[0].form)
+            return finish(plan, sums[..., ::direction])
+
+        rows = jnp.moveaxis(x, self.axis, -1)
+        sums = in_row_blocks(of_rows, [rows], Spec(rows.shape, plan.output.dtype), copies=3)
+        return jnp.moveaxis(sums, -1, self.axis)
 
     def jvp(self, context: Context, result: Array, operands: Arrays, tangents: Any) -> Array:
         return self(context, *tangents)
