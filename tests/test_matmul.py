@@ -280,7 +280,7 @@ def small_is_large(monkeypatch):
     monkeypatch.setattr(cube_sizes, "_GATHERED_OUTPUTS", 3 * 32 * 64)
     monkeypatch.setattr(cube_sizes, "_STAGED_BYTES", 2**16)
     monkeypatch.setattr(cube_sizes, "_FEW_ROWS_COLUMNS", 24)
-    monkeypatch.setattr(cube_row, "_WORTH_TURNING", 1500)
+    monkeypatch.setattr(cube_row, "_SAME_CACHE_SET", 2)
 
 
 @pytest.mark.parametrize("scale", [1, 2.0**-66])
@@ -316,9 +316,9 @@ def test_the_threaded_kernels_equal_the_reference(seed, small_is_large):
     assert_same_bits(product(a, stored), reference.matmul(a, b, device, layout=layout, **options))
 
 
-@pytest.mark.parametrize("depth", [9, 75])
+@pytest.mark.parametrize("depth", [9, 64, 75])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_one_row_with_a_short_last_step(depth, transposed, small_is_large):
+def test_one_row_equals_the_reference(depth, transposed, small_is_large):
     device = Device("toy", 1)
     a, b = spiced(0, (1, depth), BF16), spiced(1, (depth, 72), BF16)
     product = jax.jit(lambda a, b: ops.matmul(a, b, device=device, transpose_b=transposed))

@@ -128,7 +128,7 @@ def _from_window_sums(sums: Array, corner: Corner, block: Block, reading: Readin
         sizes = [1, block.columns]
         if reading.transposed:
             place, sizes = place[::-1], sizes[::-1]
-        words = read_slice(sums, (corner.b_matrix, *place, 0), (1, *sizes, 2))
+        words = read_slice(sums, (corner.b_matrix, *place, 0), (1, *sizes, sums.shape[-1]))
         return from_bits(words, F64).reshape(block)
 
     def advance(total: Array, k: Array, end: Index, count: Index) -> Array:

@@ -11,7 +11,9 @@ from .cube_layout import STRIP
 from .cube_walk import WINDOW
 from .hints import materialize
 
-# Up to this many, the sums are worth a second copy, in the order in which they are added.
+# Sums that lie a multiple of this apart evict each other from cache.
+_SAME_CACHE_SET = 64
+# Up to this many of those are worth copying into the order in which they are added.
 _WORTH_TURNING = 3 * 2**19
 
 
@@ -33,21 +35,27 @@ def _of_whole_steps(a: Array, b: Array, step: int, load: Load, axis: int) -> Arr
     return step_sum([right * left for left, right in zip(lefts, rights)], step)
 
 
+def _stored_in_order(x: Array) -> Array:
+    """Flat, it is written in this order at once. XLA would otherwise copy it twice."""
+    return materialize(x.ravel()).reshape(x.shape)
+
+
+def _is_worth_turning(sums: Array) -> bool:
+    *_, columns, windows = sums.shape
+    return windows % _SAME_CACHE_SET == 0 and columns % STRIP == 0 and sums.size <= _WORTH_TURNING
+
+
 def _turned(sums: Array) -> Array:
-    """`sums.mT`, by strips: the elements of a whole column would evict each other from cache."""
-    if sums.shape[-2] % STRIP:
-        return sums.mT
-    strips = split_axis(sums, -2, STRIP).mT
-    # Flat, it is written in this order at once. XLA would otherwise copy it twice.
-    strips = materialize(strips.ravel()).reshape(strips.shape)
-    return jnp.swapaxes(strips, -2, -3).reshape(sums.mT.shape)
+    """`sums.mT`, by strips, so that each is read from cache."""
+    strips = _stored_in_order(split_axis(materialize(sums), -2, STRIP).mT)
+    return _stored_in_order(jnp.swapaxes(strips, -2, -3)).reshape(sums.mT.shape)
 
 
 def window_sums(a: Array, b: Array, step: int, load: Load, transposed: bool) -> tuple[Array, bool]:
     """`b`, with its K replaced by each window's part of a step, and whether it is still transposed.
 
-    `a` is loaded already. A last axis holds the two words of each float64: storing narrower values
-    makes LLVM choose longer vectors.
+    `a` is loaded already. A last axis holds each float64, as two words where that makes LLVM choose
+    longer vectors.
     """
     axis = b.ndim - 1 if transposed else b.ndim - 2
     depth = a.shape[-1] // step * step
@@ -56,8 +64,7 @@ def window_sums(a: Array, b: Array, step: int, load: Load, transposed: bool) -> 
         rest = lax.slice_in_dim(bits(b), depth, None, axis=axis)
         padded = from_bits(materialize(pad_axis(rest, axis, step)), b.dtype)
         parts.append(_of_whole_steps(pad_axis(a[..., depth:], -1, step), padded, step, load, axis))
-    if transposed and sum(part.size for part in parts) <= _WORTH_TURNING:
-        parts = [_turned(materialize(part)) for part in parts]
-        axis, transposed = axis - 1, False
+    if transposed and len(parts) == 1 and _is_worth_turning(parts[0]):
+        return _turned(parts[0])[..., None], False
     words = [materialize(from_bits(part, U32)) for part in parts]
     return lax.concatenate(words, axis), transposed
