@@ -43,10 +43,11 @@ def main(names: list[str]) -> None:
     for name in names:
         if name not in GROUPS:
             sys.exit(f"Unknown group {name!r}. Choose from {', '.join(GROUPS)}.")
-    host = f"JAX {jax.__version__} on {jax.default_backend()}"
-    print(f"{host}; the columns are jnpu, the plain way and their ratio")
+    print("The columns are jnpu, the plain way and their ratio")
     for name in names or GROUPS:
         GROUPS[name]()
+    # Last, since asking starts the backend, and `jnpu.npu.install` should come before that.
+    print(f"JAX {jax.__version__} on {jax.default_backend()}")
 
 
 if __name__ == "__main__":
