@@ -1,4 +1,4 @@
-"""The fused and the quantised ops, at sizes that nothing was tuned for."""
+"""The fused and the quantised ops, at sizes that are no powers of two."""
 
 import functools
 

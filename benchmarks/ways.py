@@ -1,4 +1,4 @@
-"""Every op through each way in, at three sizes that nothing was tuned for."""
+"""Every op through each way in, at three sizes that fill no whole tiles."""
 
 import functools
 from typing import NamedTuple
