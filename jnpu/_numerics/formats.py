@@ -96,15 +96,19 @@ def _whole(x: Array, rounding: Rounding) -> Array:
 
 
 def _to_integers(x: Array, target: Format, rounding: Rounding) -> Array:
+    """Plain selects and integer bounds cost less than XLA's own clamp and cast, which mind NaN."""
     lowest, largest = F32.type(target.lowest), F32.type(target.largest)
-    # Plain selects cost less than XLA's own clamp and cast, which both mind NaN.
-    bounded = choose(x < lowest, lowest, choose(x > largest, largest, choose(x != x, 0, x)))
+    number = choose(x != x, 0, x)
     if target.storage == I32:
+        bounded = choose(x < lowest, lowest, choose(x > largest, largest, number))
         return _whole(bounded, rounding).astype(I32)
     if rounding != "even":
-        bounded = _whole(bounded, rounding)
+        number = _whole(number, rounding)
     # Adding this rounds to even, and leaves the integer in the low bits.
-    return from_bits(bits(bounded + F32.type(1.5 * 2**23)).astype(U8), target.storage)
+    shift = F32.type(1.5 * 2**23)
+    least, most = ((bound + shift).view(I32) for bound in (lowest, largest))
+    bounded = lax.clamp(least, from_bits(number + shift, I32), most)
+    return from_bits(bounded.astype(U8), target.storage)
 
 
 def _to_regular_float(x: Array, target: Format, rounding: Rounding, saturate: bool) -> Array:
