@@ -489,3 +489,15 @@ def test_rows_taken_in_blocks_give_the_same_bits(dtype, monkeypatch):
     in_blocks = jax.jit(softmax)
     assert "while" in in_blocks.lower(x).as_text() or jax.default_backend() != "cpu"
     assert_same_bits(in_blocks(x), whole)
+
+
+def test_a_saturating_chip_drops_only_the_nan_from_a_gradients_sum():
+    x, cotangent = normal(0, 70), normal(1, 70)
+
+    def other_gradients(chip, first):
+        _, pull_back = jax.vjp(lambda x: ops.log_softmax(x, device=Device(chip, 1)), x)
+        (gradient,) = pull_back(np.float32([first, *cotangent[1:]]))
+        return gradient[1:]
+
+    assert_same_bits(other_gradients("ascend310p", np.nan), other_gradients("ascend310p", 0))
+    assert np.isnan(other_gradients("ascend910b", np.nan)).all()

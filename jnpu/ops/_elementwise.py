@@ -122,8 +122,10 @@ class Elementwise(Op):
         if self.name in ("mul", "div"):
             cotangent = compute(context, self.name, cotangent, operands[1 - position])
         elif self.name == "sub" and position == 1:
-            if self.fused and cotangent.shape != operands[1].shape:
-                # The same bits as a sum of negated terms, whose zero is +0 too.
+            is_summed = cotangent.shape != operands[1].shape
+            if self.fused and is_summed and not context.device.saturates:
+                # The same bits as a sum of negated terms, whose zero is +0 too. Where negating a
+                # term saturates it, they differ.
                 total = unbroadcast(context, cotangent, operands[1], self.reduction)
                 return compute(context, "sub", 0.0, total)
             cotangent = compute(context, "mul", cotangent, -1)
