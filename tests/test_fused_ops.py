@@ -476,17 +476,18 @@ def test_weight_gradients_race_on_the_910b_at_level_0_only(op):
 
 
 @pytest.mark.parametrize("dtype", FLOATS[::2])
-def test_rows_taken_in_blocks_give_the_same_bits(dtype, monkeypatch):
+@pytest.mark.parametrize("op", [ops.softmax, ops.cumsum])
+def test_rows_taken_in_blocks_give_the_same_bits(op, dtype, monkeypatch):
     """The last block overlaps the one before it, whose rows must not be taken twice."""
     x = normal(0, 11, 70, dtype=dtype)
 
-    def softmax(x):
-        return ops.softmax(x, device=Device("ascend910b"))
+    def along_rows(x):
+        return op(x, device=Device("ascend910b"))
 
-    whole = softmax(x)
+    whole = along_rows(x)
     monkeypatch.setattr(row_blocks, "_IN_CACHE", 4 * 70)
     monkeypatch.setattr(row_blocks, "_WORTH_BLOCKS", 1)
-    in_blocks = jax.jit(softmax)
+    in_blocks = jax.jit(along_rows)
     assert "while" in in_blocks.lower(x).as_text() or jax.default_backend() != "cpu"
     assert_same_bits(in_blocks(x), whole)
 
