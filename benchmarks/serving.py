@@ -1,4 +1,4 @@
-"""The fused and the quantised ops, at sizes that are no powers of two."""
+"""The fused and the quantised ops, beside bfloat16 matmuls and plain JAX."""
 
 import functools
 
