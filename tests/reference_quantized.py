@@ -284,7 +284,8 @@ def cube_chain(a, b, step, initial=0):
     for begin in range(0, len(b), step):
         terms = [a[..., k, None] * b[k] for k in range(begin, min(begin + step, len(b)))]
         terms += [0.0] * (step - len(terms))
-        ends = np.cumsum([6, 10] * (step // 16) if step > 16 else [4] * -(-step // 4))
+        lengths = [6, 10] * (step // 16) if step > 16 else [4 for _ in range(0, step, 4)]
+        ends = np.cumsum(lengths)
         sums = [sum(terms[i + 1 : end], terms[i]) for i, end in zip([0, *ends], ends)]
         while len(sums) > 1:
             sums = [left + right for left, right in zip(sums[::2], sums[1::2])]

@@ -60,6 +60,7 @@ def cached_program(
         weak if isinstance(weak, _Weak) else identity
         for weak, identity in zip(held, call.identities)
     )
+    # Unlike `isinstance`, `issubclass` remembers its answer for a protocol.
     can_change = any(
         _compares_by_identity(leaf) and not issubclass(type(leaf), _UNCHANGING)
         for leaf in call.leaves

@@ -107,9 +107,11 @@ def to_float32(x: Array) -> Array:
         return from_bits(lax.shift_left(pattern, np.uint32(16)), F32)
     if x.dtype == F16:
         # The minimum turns one NaN into another. XLA cannot skip an earlier rounding across it.
-        return _apart(_from_half_bits(from_bits(lax.min(bits(x), np.uint16(0xFFFE)), I16)))
+        half = from_bits(lax.min(bits(x), np.uint16(0xFFFE)), I16)
+        return _apart(_from_half_bits(half))
     if x.dtype == E5M2:
-        return _apart(_from_half_bits(from_bits(x, I8).astype(I16) << 8))
+        half = from_bits(x, I8).astype(I16) << 8
+        return _apart(_from_half_bits(half))
     if x.dtype == E4M3:
         # As a float16 it is 256 times too small. Only the NaN carries into the fifth exponent bit.
         half = (from_bits(x, I8).astype(I16) << 7) & np.int16(~0x4000)

@@ -19,6 +19,12 @@ Load = Callable[[Array], Array]
 
 Item = TypeVar("Item")
 
+# Where a step's chains begin, among each 16 of its terms.
+_PERIOD = 16
+_SHORT_STEP_STARTS = (0, 4, 8, 12)
+# In a long step, more chains would run out of registers, and fewer would wait for each other.
+_LONG_STEP_STARTS = (0, 6)
+
 
 def load_term(x: Array) -> Array:
     """A stored float as a term of a sum: float32, and zero if it is subnormal."""
@@ -48,9 +54,9 @@ def step_sum(terms: Sequence[Array], step: int | None = None) -> Array:
 
     With the size of the `step`, the `terms` may be a half or a quarter of it.
     """
-    # In a long step, more chains would run out of registers, and fewer would wait for each other.
-    places = (0, 4, 8, 12) if (step or len(terms)) <= 16 else (0, 6)
-    firsts = [i for i in range(len(terms)) if i % 16 in places]
+    is_long = (step or len(terms)) > _PERIOD
+    starts = _LONG_STEP_STARTS if is_long else _SHORT_STEP_STARTS
+    firsts = [i for i in range(len(terms)) if i % _PERIOD in starts]
     chains = [terms[first:end] for first, end in itertools.pairwise([*firsts, len(terms)])]
     return by_pairs([functools.reduce(lax.add, chain) for chain in chains], lax.add)
 

@@ -9,7 +9,7 @@ from .additions import Load, step_sum
 from .axes import pad_axis, split_axis
 from .cube_layout import STRIP
 from .cube_walk import WINDOW
-from .hints import materialize
+from .hints import materialize, materialize_flat
 
 # Sums that lie a multiple of this apart evict each other from cache.
 _SAME_CACHE_SET = 64
@@ -23,21 +23,19 @@ def _terms(b: Array, axis: int, depth: int) -> list[Array]:
     views = [from_bits(b, f"{kind}{b.dtype.itemsize}") for kind in "ui"]
     terms = []
     for term in range(WINDOW):
-        patterns = lax.slice_in_dim(views[2 * term // WINDOW], term, depth, WINDOW, axis)
+        view = views[0] if term < WINDOW // 2 else views[1]
+        patterns = lax.slice_in_dim(view, term, depth, WINDOW, axis)
         terms.append(from_bits(patterns, b.dtype))
     return terms
 
 
 def _of_whole_steps(a: Array, b: Array, step: int, load: Load, axis: int) -> Array:
-    by_term = materialize(jnp.moveaxis(split_axis(a.astype(F64), -1, WINDOW), -1, 0))
-    lefts = lax.unstack(by_term if axis == b.ndim - 1 else by_term.mT, 0)
+    windows = split_axis(a.astype(F64), -1, WINDOW)
+    by_term = materialize(jnp.moveaxis(windows, -1, 0))  # [terms, ..., 1, windows]
+    is_transposed = axis == b.ndim - 1
+    lefts = lax.unstack(by_term if is_transposed else by_term.mT, 0)
     rights = [load(term).astype(F64) for term in _terms(b, axis, a.shape[-1])]
     return step_sum([right * left for left, right in zip(lefts, rights)], step)
-
-
-def _stored_in_order(x: Array) -> Array:
-    """Flat, it is written in this order at once. XLA would otherwise copy it twice."""
-    return materialize(x.ravel()).reshape(x.shape)
 
 
 def _is_worth_turning(sums: Array) -> bool:
@@ -47,8 +45,8 @@ def _is_worth_turning(sums: Array) -> bool:
 
 def _turned(sums: Array) -> Array:
     """`sums.mT`, by strips, so that each is read from cache."""
-    strips = _stored_in_order(split_axis(materialize(sums), -2, STRIP).mT)
-    return _stored_in_order(jnp.swapaxes(strips, -2, -3)).reshape(sums.mT.shape)
+    strips = materialize_flat(split_axis(materialize(sums), -2, STRIP).mT)
+    return materialize_flat(jnp.swapaxes(strips, -2, -3)).reshape(sums.mT.shape)
 
 
 def window_sums(a: Array, b: Array, step: int, load: Load, transposed: bool) -> tuple[Array, bool]:

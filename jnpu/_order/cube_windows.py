@@ -12,7 +12,7 @@ from .._numerics.rounding import bits, choose, from_bits
 from .additions import Load
 from .axes import pad_axis
 from .cube_walk import Walk
-from .hints import Index, materialize, read_slice
+from .hints import Index, materialize, materialize_flat, read_slice
 
 Reader = Callable[[Array, Index], Array]
 """`read(k, end)` gives the window that begins at term `k`, with zeros from term `end` on.
@@ -130,7 +130,7 @@ def stage_reader(
         if axis == 2 and x.dtype == BF16:
             # In one kernel with the read, LLVM would fill vectors from several rows, word by word.
             stored = from_bits(materialize(bits(stored)), BF16)
-            return materialize(lay_out(reading.load(stored)).ravel()).reshape(stored.shape)
+            return materialize_flat(lay_out(reading.load(stored)))
         return materialize(lay_out(reading.load(stored)))
 
     if not reading.walk.ragged:

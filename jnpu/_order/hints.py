@@ -47,6 +47,11 @@ def materialize(x: Array) -> Array:
     return _call_p.bind(x, fn=None, result=Spec.of(x))
 
 
+def materialize_flat(x: Array) -> Array:
+    """As `materialize`, in row-major order: XLA can pick no other layout, and copy it again."""
+    return materialize(x.ravel()).reshape(x.shape)
+
+
 def as_one_kernel(fn: Kernel, result: Spec, *args: Any) -> Array:
     """Compiles `fn`, loops and all, into one single-threaded function.
 
